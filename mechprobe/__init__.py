@@ -1,0 +1,37 @@
+"""Find where in a language model a piece of knowledge is held.
+
+The names in `__all__` are the public surface. They load on first use, because importing torch and
+TransformerLens takes seconds.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mechprobe import plot, tasks
+    from mechprobe.errors import MechprobeError
+    from mechprobe.results.store import load_result
+    from mechprobe.tasks.task import ProbeTask
+
+_HOMES = {
+    "MechprobeError": "errors",
+    "ProbeTask": "tasks.task",
+    "load_result": "results.store",
+}
+
+__all__ = ["MechprobeError", "ProbeTask", "load_result", "plot", "tasks"]
+
+
+def __getattr__(name: str) -> Any:
+    from importlib import import_module, metadata
+
+    if name in _HOMES:
+        return getattr(import_module(f"mechprobe.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"mechprobe.{name}")
+    if name == "__version__":
+        return metadata.version("mechprobe")
+    raise AttributeError(f"module 'mechprobe' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,7 @@
+"""`python -m mechprobe`."""
+
+import sys
+
+from mechprobe.cli import main
+
+sys.exit(main())

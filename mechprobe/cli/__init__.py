@@ -1,0 +1,30 @@
+"""The `mechprobe` command: one module per subcommand, each importing its heavy parts late."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tyro
+
+from mechprobe.errors import MechprobeError
+
+_COMMANDS: dict[str, Callable[..., Any]] = {}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    try:
+        status = tyro.extras.subcommand_cli_from_dict(
+            _COMMANDS,
+            prog="mechprobe",
+            description="Find where in a language model a piece of knowledge is held.",
+            args=arguments,
+            config=(tyro.conf.FlagCreatePairsOff,),
+        )
+    except MechprobeError as error:
+        print(f"mechprobe: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("mechprobe: interrupted. Run the same command again to go on.", file=sys.stderr)
+        return 130
+    return status or 0

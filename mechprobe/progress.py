@@ -1,0 +1,50 @@
+"""Progress with time left, on standard error."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+_LOG_EVERY_SECONDS = 15
+
+
+@contextmanager
+def progress_bar(description: str, total: float, show: bool) -> Iterator[Callable[[float], None]]:
+    """Yield a function to call with each amount of work done."""
+    console = Console(stderr=True)
+    if not show:
+        yield lambda amount: None
+    elif console.is_terminal or console.is_jupyter:
+        columns = (
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            TaskProgressColumn(),
+            TimeRemainingColumn(),
+        )
+        with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+            task = bar.add_task(description, total=total)
+            yield lambda amount: bar.advance(task, amount)
+    else:
+        yield _log_lines(description, total)
+
+
+def _log_lines(description: str, total: float) -> Callable[[float], None]:
+    """A job's log can't redraw a bar, so it gets a line now and then."""
+    started = printed = time.monotonic()
+    done = 0.0
+    print(f"{description}...", file=sys.stderr, flush=True)
+
+    def advance(amount: float) -> None:
+        nonlocal done, printed
+        done += amount
+        now = time.monotonic()
+        if now - printed >= _LOG_EVERY_SECONDS and 0 < done < total:
+            printed = now
+            minutes, seconds = divmod(round((now - started) * (total - done) / done), 60)
+            line = f"{description}: {done / total:.0%}, {minutes}:{seconds:02} left"
+            print(line, file=sys.stderr, flush=True)
+
+    return advance
