@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from mechprobe import plot, tasks
     from mechprobe.errors import MechprobeError
+    from mechprobe.probes.estimate import v_information
     from mechprobe.results.store import load_result
     from mechprobe.tasks.task import ProbeTask
 
@@ -16,9 +17,10 @@ _HOMES = {
     "MechprobeError": "errors",
     "ProbeTask": "tasks.task",
     "load_result": "results.store",
+    "v_information": "probes.estimate",
 }
 
-__all__ = ["MechprobeError", "ProbeTask", "load_result", "plot", "tasks"]
+__all__ = ["MechprobeError", "ProbeTask", "load_result", "plot", "tasks", "v_information"]
 
 
 def __getattr__(name: str) -> Any:

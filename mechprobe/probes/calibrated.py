@@ -1,0 +1,140 @@
+"""The `calibrated` protocol: a linear probe, tuned and scored by nested cross-validation."""
+
+import math
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from mechprobe.probes.features import Cells, centre, spread, standardise
+from mechprobe.probes.ridge import PENALTIES, Scores, Targets, is_tall, nested_scores
+from mechprobe.probes.softmax import best_terms, fit_softmax
+from mechprobe.probes.splits import Codes, assign_folds
+
+LogProbabilities = Float[Tensor, "cell fold example label"]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What all cells share. Examples are sorted by fold, and `order` says where each came from.
+
+    A probe has to beat `null`: the labels' shares, or a probe on the baseline. `given` holds that
+    probe's ridge scores, and `basis` spans the baseline if it is narrow.
+    """
+
+    order: Int[Tensor, " example"]
+    folds: tuple[slice, ...]
+    targets: Targets
+    groups: Int[Tensor, " example"]
+    doubt: float
+    null: LogProbabilities
+    given: Float[Tensor, "1 fold example label"] | None = None
+    basis: Float[Tensor, "example rank"] | None = None
+
+
+def make_plan(labels: Codes, groups: Codes, seed: int, device: torch.device) -> Plan:
+    """Split the examples into folds."""
+    folds = assign_folds(labels, groups, seed)
+    order = np.argsort(folds, kind="stable")
+    edges = [0, *np.cumsum(np.bincount(folds)).tolist()]
+    spans = tuple(slice(start, stop) for start, stop in pairwise(edges) if stop > start)
+    targets = torch.as_tensor(np.eye(labels.max() + 1)[labels[order]], device=device)
+    # A group of one label may be one example many times over, so it counts once.
+    sizes = np.bincount(groups)
+    kinds = np.bincount(np.unique(np.stack([groups, labels]), axis=1)[0])
+    return Plan(
+        order=torch.as_tensor(order, device=device),
+        folds=spans,
+        targets=targets,
+        groups=torch.as_tensor(groups[order], device=device),
+        doubt=0.5 / float(np.where(kinds == 1, 1, sizes).sum()),
+        null=targets.mean(0).log().expand(1, len(spans), *targets.shape),
+    )
+
+
+def with_baseline(plan: Plan, baseline: Float[Tensor, "1 example k"]) -> Plan:
+    """Make a probe on `baseline` the null, so that a cell scores only what it adds."""
+    centred, floor = centre(baseline[:, plan.order])
+    varying = (spread(centred) > floor).flatten()
+    if not varying.any():
+        return plan
+    centred = centred[..., varying]
+    scaled = standardise(centred, floor[..., varying])
+    # Standardising drowns common tokens in rare ones. Were the baseline held to it, a cell could
+    # seem to add bits by merely undoing it.
+    views = [nested_scores(view, plan.targets, plan.folds) for view in (scaled, centred)]
+    null, given = _calibrate(plan, torch.cat(views, 1))
+    basis = None
+    # Projecting out k directions also takes about k / examples of whatever else a cell holds.
+    if scaled.shape[2] <= scaled.shape[1] / 4:
+        vectors, values, _ = torch.linalg.svd(scaled[0], full_matrices=False)
+        basis = vectors[:, values > 1e-6 * values[0]]
+    return replace(plan, null=null, given=given, basis=basis)
+
+
+def bytes_per_cell(plan: Plan, d: int) -> int:
+    """About how much memory `score` takes for each cell."""
+    examples, labels = plan.targets.shape
+    matrices = 9 * d**2 if is_tall(examples, d) else 4 * examples**2
+    scores = len(PENALTIES) * (len(plan.folds) + 8) * examples * labels
+    return 8 * (3 * examples * d + matrices + scores)
+
+
+def score(
+    plan: Plan, x: Cells
+) -> tuple[Float[Tensor, "cell example"], Bool[Tensor, "cell example"]]:
+    """Each example's bits, and whether it was classed rightly, in the examples' own order."""
+    centred, floor = centre(x[:, plan.order])
+    if plan.basis is not None:
+        floor = floor + max(1e-5, torch.finfo(x.dtype).eps) * spread(centred)
+        centred -= plan.basis @ (plan.basis.T @ centred)
+    scores = nested_scores(standardise(centred, floor), plan.targets, plan.folds)
+    probe, _ = _calibrate(plan, scores)
+    predicted, null = (
+        torch.cat([values[:, f, fold] for f, fold in enumerate(plan.folds)], 1)
+        for values in (probe, plan.null)
+    )
+    bits = ((predicted - null) * plan.targets).sum(-1) / math.log(2)
+    correct = predicted.argmax(-1) == plan.targets.argmax(-1)
+    unsort = plan.order.argsort()
+    return bits[:, unsort], correct[:, unsort]
+
+
+def _calibrate(
+    plan: Plan, scores: Scores
+) -> tuple[LogProbabilities, Float[Tensor, "cell fold example label"]]:
+    """Tune a probe for each fold on the other folds. Give its predictions and its ridge scores."""
+    shares = plan.targets.mean(0)
+    # No sample rules out a mistake. Softer targets bound the temperature of a separable cell, and
+    # softer predictions bound what one outlier can cost.
+    soft = torch.lerp(plan.targets, shares, plan.doubt)
+    predictions, chosen = [], []
+    for f, fold in enumerate(plan.folds):
+        tune = torch.ones_like(plan.targets[:, 0])
+        tune[fold] = 0
+        given = None if plan.given is None else plan.given[:, f]
+        terms, discriminants = best_terms(scores[:, :, f], given, plan.targets, tune)
+        logits = fit_softmax(discriminants, soft, tune)
+        # Holding out whole groups skews the labels' shares, and against the held-out fold.
+        logits = logits + (shares / (tune @ soft)).log()
+        probe = torch.lerp(logits.softmax(-1), shares, plan.doubt).log()
+        gains = ((probe - plan.null[:, f]) * plan.targets).sum(-1)
+        useful = _beats_null(gains, plan.groups, tune)
+        predictions.append(torch.where(useful[:, None, None], probe, plan.null[:, f]))
+        chosen.append(terms[:, -1])
+    return torch.stack(predictions, 1), torch.stack(chosen, 1)
+
+
+def _beats_null(
+    gains: Float[Tensor, "cell example"],
+    groups: Int[Tensor, " example"],
+    tune: Float[Tensor, " example"],
+) -> Bool[Tensor, " cell"]:
+    """Whether the total gain on the tuning rows exceeds both one nat and one standard error."""
+    total = gains @ tune
+    deviations = (gains - total[:, None] / tune.sum()) * tune
+    error = torch.zeros_like(gains).index_add_(1, groups, deviations).square().sum(1).sqrt()
+    return total > error.clamp(min=1)

@@ -1,0 +1,172 @@
+"""Which examples are held out. Splits depend on the labels, the groups and the seed alone."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from mechprobe.errors import MechprobeError
+
+FOLDS = 5
+MIN_EXAMPLES = 10
+# One to score, one to tune on and one to train on.
+MIN_PER_LABEL = 3
+
+Codes = Int[np.ndarray, " example"]
+
+
+def encode(name: str, values: Any) -> tuple[Codes, list[Any]]:
+    """Number the distinct values by first appearance, so that renaming them changes nothing."""
+    numbers: dict[Any, int] = {}
+    try:
+        if isinstance(values, str | bytes | Mapping | set) or getattr(values, "ndim", 1) != 1:
+            raise TypeError
+        items = values.tolist() if hasattr(values, "tolist") else list(values)
+        items = [item.item() if isinstance(item, Tensor | np.generic) else item for item in items]
+        codes = [numbers.setdefault(item, len(numbers)) for item in items]
+    except (TypeError, RuntimeError):
+        raise MechprobeError(
+            f"{name} must be a flat list, array or tensor, with one value per example."
+        ) from None
+    for value, number in numbers.items():
+        # Only NaN and pandas's NA fail to equal themselves.
+        if value is None or (value == value) is not True:
+            raise MechprobeError(
+                f"{name}[{codes.index(number)}] is missing. Fill it in or drop that example."
+            )
+    return np.array(codes, dtype=np.int64), list(numbers)
+
+
+def encode_groups(groups: Any, examples: int) -> Codes:
+    """Number the groups. Without any, each example is a group of its own."""
+    if groups is None:
+        return np.arange(examples)
+    codes, _ = encode("groups", groups)
+    if len(codes) != examples:
+        raise MechprobeError(
+            f"groups has {len(codes)} values for {examples} examples. Give one per example."
+        )
+    return codes
+
+
+def generator(seed: int, purpose: str) -> np.random.Generator:
+    """A private stream of random numbers, independent of those for other purposes."""
+    try:
+        return np.random.default_rng([operator.index(seed) % 2**64, *purpose.encode()])
+    except TypeError:
+        raise MechprobeError(f"seed takes a whole number, not {seed!r}.") from None
+
+
+def check_labels(y: Any, groups: Any = None) -> None:
+    """Refuse labels and groups on which no probe can be trained, tuned and scored."""
+    labels, names = encode("y", y)
+    members = encode_groups(groups, len(labels))
+    if len(names) == 1:
+        raise MechprobeError(
+            f"Every example has the label {names[0]!r}. A probe needs at least two labels."
+        )
+    if len(labels) < MIN_EXAMPLES:
+        raise MechprobeError(
+            f"Too few examples: there are {len(labels)}, and a probe needs at least "
+            f"{MIN_EXAMPLES}. Add more."
+        )
+    counts = np.bincount(labels)
+    if counts.min() < MIN_PER_LABEL:
+        raise MechprobeError(
+            f"Too few examples of the label {names[counts.argmin()]!r}: it has {counts.min()}, "
+            f"and each label needs at least {MIN_PER_LABEL}. Add more, or drop that label."
+        )
+    spread = (_tally(labels, members) > 0).sum(0)
+    if spread.min() < MIN_PER_LABEL:
+        raise MechprobeError(
+            f"Too few groups to split: the label {names[spread.argmin()]!r} occurs in "
+            f"{spread.min()}, and each label needs at least {MIN_PER_LABEL}, because a group is "
+            "held out whole. Use smaller groups, or add more."
+        )
+
+
+def assign_folds(labels: Codes, groups: Codes, seed: int) -> Codes:
+    """Deal whole groups into folds that each get a like share of every label."""
+    tally = _tally(labels, groups)
+    shares = tally / tally.sum(0)
+    held = np.zeros((min(FOLDS, len(tally)), tally.shape[1]))
+    sizes = np.zeros(len(held))
+    folds = np.empty(len(tally), dtype=np.int64)
+    for group in _largest_first(shares, generator(seed, "folds")):
+        # The fold with least of this group's labels; among equals, the smallest.
+        fold = folds[group] = np.lexsort((sizes, held @ shares[group]))[0]
+        held[fold] += shares[group]
+        sizes[fold] += tally[group].sum()
+    return folds[groups]
+
+
+def holdout(
+    y: Any, groups: Any = None, seed: int = 0, fraction: float = 0.2
+) -> tuple[Int[Tensor, " train"], Int[Tensor, " test"]]:
+    """Hold out whole groups, with about `fraction` of each label. Every label stays in training."""
+    if not 0 < fraction < 1:
+        raise MechprobeError(f"The fraction to hold out must lie between 0 and 1, not {fraction}.")
+    labels, _ = encode("y", y)
+    members = encode_groups(groups, len(labels))
+    tally = _tally(labels, members)
+    totals = tally.sum(0)
+    # Each label's quota is at least one example, so that a rare label is scored too.
+    wanted = np.maximum(fraction * totals, 1)
+    taken = np.zeros_like(totals)
+    held = np.zeros(len(tally), dtype=bool)
+    for group in generator(seed, "holdout").permutation(len(tally)):
+        after = taken + tally[group]
+        closer = (((after - wanted) ** 2 - (taken - wanted) ** 2) / totals).sum() < 0
+        if closer and (after < totals).all():
+            held[group], taken = True, after
+    # Large groups overshoot any quota, which must not leave a label unscored.
+    for group in np.argsort(tally.sum(1), kind="stable"):
+        after = taken + tally[group]
+        if tally[group, taken == 0].any() and (after < totals).all():
+            held[group], taken = True, after
+    if not held.any():
+        raise MechprobeError(
+            "Too few examples or groups to split: holding any out would leave a label with "
+            "nothing to train on. Add examples, or use smaller groups."
+        )
+    test = held[members]
+    return torch.from_numpy(np.flatnonzero(~test)), torch.from_numpy(np.flatnonzero(test))
+
+
+def shuffle_labels(y: Any, groups: Any = None, seed: int = 0) -> list[Any]:
+    """Permute the labels so that they say nothing of the examples, yet sit in groups as before.
+
+    Groups of one label trade labels with each other, in whole runs, so they stay of one label as
+    far as their sizes allow. Groups of several labels trade with those of their own size, in a
+    new order, so twins keep different labels.
+    """
+    labels, names = encode("y", y)
+    members = encode_groups(groups, len(labels))
+    random = generator(seed, "shuffle")
+    rows = np.split(np.argsort(members, kind="stable"), np.cumsum(np.bincount(members))[:-1])
+    pools: dict[int, list[Codes]] = defaultdict(list)
+    for group in rows:
+        pure = (labels[group] == labels[group[0]]).all()
+        pools[0 if pure else len(group)].append(group)
+    shuffled = labels.copy()
+    for pool in pools.values():
+        givers = [random.permutation(pool[i]) for i in random.permutation(len(pool))]
+        takers = [pool[i] for i in random.permutation(len(pool))]
+        shuffled[np.concatenate(takers)] = labels[np.concatenate(givers)]
+    return [names[code] for code in shuffled]
+
+
+def _tally(labels: Codes, groups: Codes) -> Int[np.ndarray, "group label"]:
+    tally = np.zeros((groups.max(initial=-1) + 1, labels.max(initial=-1) + 1), dtype=np.int64)
+    np.add.at(tally, (groups, labels), 1)
+    return tally
+
+
+def _largest_first(shares: np.ndarray, random: np.random.Generator) -> Codes:
+    order = random.permutation(len(shares))
+    return order[np.argsort(-shares.max(1)[order], kind="stable")]
