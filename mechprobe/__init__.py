@@ -11,16 +11,18 @@ if TYPE_CHECKING:
     from mechprobe.errors import MechprobeError
     from mechprobe.probes.estimate import v_information
     from mechprobe.results.store import load_result
+    from mechprobe.tasks.read import read_tasks
     from mechprobe.tasks.task import ProbeTask
 
 _HOMES = {
     "MechprobeError": "errors",
     "ProbeTask": "tasks.task",
     "load_result": "results.store",
+    "read_tasks": "tasks.read",
     "v_information": "probes.estimate",
 }
 
-__all__ = ["MechprobeError", "ProbeTask", "load_result", "plot", "tasks", "v_information"]
+__all__ = ["MechprobeError", "ProbeTask", "load_result", "plot", "read_tasks", "tasks", "v_information"]
 
 
 def __getattr__(name: str) -> Any:

@@ -6,9 +6,14 @@ from typing import Any
 
 import tyro
 
+from mechprobe.cli.check import check
+from mechprobe.cli.convert import convert
 from mechprobe.errors import MechprobeError
 
-_COMMANDS: dict[str, Callable[..., Any]] = {}
+_COMMANDS: dict[str, Callable[..., Any]] = {
+    "check": check,
+    "convert": convert,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -1,0 +1,42 @@
+"""`mechprobe convert`: anything that can be read as tasks, written as a clean task file."""
+
+from pathlib import Path
+
+from mechprobe.errors import MechprobeError
+
+
+def convert(
+    source: str,
+    /,
+    out: Path,
+    questions: tuple[str, ...] = (),
+    questions_file: Path | None = None,
+    answers: tuple[str, ...] = (),
+    encoding: str | None = None,
+) -> None:
+    """Write a clean task file from another, from bundled data or from Ju et al.'s folders.
+
+    Args:
+        source: A task file, a bundled name, or a folder of fact_0.txt, fact_1.txt, ...
+        out: The new task file: .csv, .tsv, .json or .jsonl.
+        questions: For a folder: each fact's question, in order.
+        questions_file: For a folder: a text file with each fact's question on a line, in order.
+        answers: For a folder with one fact: the answer that each file supports, in order.
+        encoding: The source's encoding, such as shift_jis, if it isn't Unicode or Windows-1252.
+    """
+    from mechprobe.tasks.bundled import BUNDLED_WRITER
+    from mechprobe.tasks.formats import decode, read_bytes
+    from mechprobe.tasks.read import read_tasks
+    from mechprobe.tasks.write import check_new, write_tasks
+
+    check_new(out)
+    if questions_file is not None:
+        if questions:
+            raise MechprobeError("Give either --questions or --questions-file, not both.")
+        lines = decode(questions_file, read_bytes(questions_file), encoding).splitlines()
+        questions = tuple(line.strip() for line in lines if line.strip())
+    tasks = read_tasks(
+        source, questions=questions or None, answers=answers or None, encoding=encoding
+    )
+    write_tasks(tasks, out, writer=BUNDLED_WRITER if BUNDLED_WRITER in tasks[0].source else "")
+    print(f"Wrote {sum(map(len, tasks))} examples to {out}.")

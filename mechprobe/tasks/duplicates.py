@@ -1,0 +1,55 @@
+"""Finding passages that nearly repeat an earlier one, in linear time."""
+
+import itertools
+import re
+import zlib
+from collections import Counter
+
+import numpy as np
+from jaxtyping import UInt32
+
+NEAR = 0.75
+"""The Jaccard similarity of word pairs from which two passages are near-duplicates."""
+
+# MinHash: passages at similarity s share a band with probability 1 - (1 - s^4)^24, 99.99% at NEAR.
+_BANDS, _HASHES_PER_BAND = 24, 4
+# These caps bound the work per passage, even when all passages are alike.
+_BUCKET_SIZE, _COMPARISONS = 8, 8
+_WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|\w+")
+
+
+class PassageIndex:
+    """The passages seen so far, numbered from 0."""
+
+    def __init__(self) -> None:
+        draws = np.random.default_rng(0).integers(1 << 32, size=_BANDS * _HASHES_PER_BAND)
+        self._multipliers = draws.astype(np.uint32) | 1
+        self._buckets: dict[int, tuple[int, ...]] = {}
+        self._seen: list[tuple[UInt32[np.ndarray, " pair"], str | None]] = []
+
+    def add(self, passage: str, group: str | None = None) -> int | None:
+        """Remember a passage, and give an earlier one outside its group that it nearly repeats."""
+        pairs = _word_pairs(passage)
+        signature = (pairs[:, None] * self._multipliers).min(axis=0)
+        bands = signature.reshape(_BANDS, _HASHES_PER_BAND).tolist()
+        candidates: Counter[int] = Counter()
+        for key in map(hash, map(tuple, bands)):
+            bucket = self._buckets.get(key, ())
+            if bucket:
+                candidates.update(i for i in bucket if group is None or self._seen[i][1] != group)
+            # The newest are kept, as a file's near-duplicates tend to stand close together.
+            self._buckets[key] = (*bucket[1 - _BUCKET_SIZE :], len(self._seen))
+        self._seen.append((pairs, group))
+        for earlier, _ in candidates.most_common(_COMPARISONS):
+            others = self._seen[earlier][0]
+            shared = np.intersect1d(pairs, others, assume_unique=True).size
+            if shared >= NEAR * (pairs.size + others.size - shared):
+                return earlier
+        return None
+
+
+def _word_pairs(passage: str) -> UInt32[np.ndarray, " pair"]:
+    """A hash of each distinct pair of neighbouring words; the passage's ends count as words."""
+    words = ["", *(_WORD.findall(passage.casefold()) or [passage]), ""]
+    pairs = map(str.encode, map(" ".join, itertools.pairwise(words)))
+    return np.fromiter(set(map(zlib.crc32, pairs)), dtype=np.uint32)

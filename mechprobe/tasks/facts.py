@@ -1,0 +1,78 @@
+"""Facts: a question, and for each label a claim that passages can be written for."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from mechprobe.tasks.table import Layout, Row, constant, rows_by_task
+from mechprobe.tasks.task import ProbeTask
+
+FACTS_FILE = Layout(
+    "facts file", ("question", "claim", "label"), ("task", "answer", "truth", "entities")
+)
+FACTUAL, COUNTERFACTUAL = "factual", "counterfactual"
+
+
+@dataclass(frozen=True)
+class Claim:
+    """What the passages of one label say, and the aliases of the answer that follows from it."""
+
+    label: str
+    text: str
+    answer: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Fact:
+    """A question with its rival claims. It becomes one task."""
+
+    name: str
+    question: str
+    claims: tuple[Claim, ...]
+    truth: tuple[str, ...] = ()
+    entities: tuple[str, ...] = ()
+
+    def task(self, passages: Mapping[str, Sequence[str]], *, twins: bool) -> ProbeTask:
+        """The task with these passages per label. With `twins`, the labels' nth form a group."""
+        examples = [(c, n, text) for c in self.claims for n, text in enumerate(passages[c.label])]
+        answers = [claim.answer for claim, _, _ in examples]
+        return ProbeTask(
+            self.question,
+            [text for _, _, text in examples],
+            [claim.label for claim, _, _ in examples],
+            name=self.name,
+            answers=answers if any(answers) else None,
+            truth=self.truth,
+            entities=self.entities,
+            groups=[f"twins-{n + 1}" for _, n, _ in examples] if twins else None,
+        )
+
+
+def facts_from_rows(rows: Sequence[Row]) -> list[Fact]:
+    """The facts in a facts file. Where no truth is given, it is the "factual" label's answer."""
+    return [_fact(name, members) for name, members in rows_by_task(rows).items()]
+
+
+def _fact(name: str, rows: list[Row]) -> Fact:
+    claims: dict[str, Claim] = {}
+    texts = set()
+    for row in rows:
+        claim = Claim(row.needed("label"), row.needed("claim"), tuple(row.texts("answer")))
+        if claim.label in claims:
+            raise row.error(f'the label "{claim.label}" comes twice. Give one row per label.')
+        if claim.text in texts:
+            raise row.error("an earlier label has the same claim. Give each label its own.")
+        claims[claim.label] = claim
+        texts.add(claim.text)
+    if len(claims) < 2:
+        raise rows[0].error(
+            f'"{name}" has only one label, so a probe would have nothing to predict. '
+            "Add a row with a rival claim."
+        )
+    factual = next((c.answer for c in claims.values() if c.label.casefold() == FACTUAL), ())
+    return Fact(
+        name,
+        rows[0].text("question"),
+        tuple(claims.values()),
+        tuple(constant(rows, "truth")) or factual,
+        tuple(constant(rows, "entities")),
+    )

@@ -1,0 +1,245 @@
+"""Files as people save them, turned into numbered rows of cells. The content decides the format."""
+
+import csv
+import io
+import itertools
+import json
+import re
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import charset_normalizer
+
+from mechprobe.errors import MechprobeError
+
+MAX_BYTES = 256 * 2**20
+HEADER_WITHIN = 50
+VERSION_COLUMN = "format_version"
+
+Grid = list[tuple[int, Any]]
+"""Numbered rows: either all are dictionaries, or all are lists with a header among the first."""
+
+HeaderScore = Callable[[Sequence[Any]], float]
+"""The share of the needed columns that a row names."""
+
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_JSON_START = re.compile(r'\s*(?:\{\s*["}]|\[\s*[\[{\]])')
+_BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
+_SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[ \t,;]*(?:\r\n|\r|\n)', re.IGNORECASE)
+
+
+def read_grid(path: Path, score: HeaderScore, encoding: str | None) -> Grid:
+    """The rows of a CSV, TSV, JSON, JSON Lines or xlsx file."""
+    content = read_bytes(path)
+    if content.startswith(b"PK\x03\x04"):
+        return _workbook(path, content, score)
+    if content.startswith(b"\xd0\xcf\x11\xe0"):
+        raise MechprobeError(
+            f"{path} is an old or password-protected Office file. Save it as plain xlsx or CSV."
+        )
+    text = decode(path, content, encoding)
+    named_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
+    if _JSON_START.match(text) or (named_json and not _best_layout(text, score)[0]):
+        return _json(path, text)
+    return _delimited(path, text, score)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn the system's refusal to read a path into the user's error."""
+    try:
+        yield
+    except OSError as error:
+        raise MechprobeError(f"Can't read {path}: {error.strerror}. Check the path.") from error
+
+
+def read_bytes(path: Path) -> bytes:
+    """A file's content, if it is within the size limit."""
+    with reading(path):
+        check_size(path, path.stat().st_size)
+        with path.open("rb") as file:
+            # A pipe has no size until it is read.
+            content = file.read(-1 if path.is_file() else MAX_BYTES + 1)
+    check_size(path, len(content))
+    return content
+
+
+def check_size(path: Path, size: int) -> None:
+    """Refuse a file that is over the size limit."""
+    if size > MAX_BYTES:
+        raise MechprobeError(
+            f"{path} holds {size / 2**20:,.0f} MiB, over the limit of {MAX_BYTES // 2**20} MiB. "
+            "Split it into several files."
+        )
+
+
+def decode(path: Path, content: bytes, encoding: str | None) -> str:
+    """The text in a file."""
+    match = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS).best()
+    try:
+        text = content.decode(encoding or (match.encoding if match else "utf-8"))
+    except (UnicodeError, LookupError) as error:
+        raise MechprobeError(
+            f"{path} is not text in a known encoding ({error}). "
+            "Save it as UTF-8, or name its encoding with `mechprobe convert --encoding`."
+        ) from error
+    text = text.lstrip("\ufeff").rstrip("\x1a")
+    if not text.strip():
+        raise MechprobeError(f"{path} is empty. Give a file with a header and rows.")
+    return text
+
+
+def _best_layout(text: str, score: HeaderScore) -> tuple[float, str, bool]:
+    """The separator under which some early row is most like a header, and whether we wrote it."""
+    declared = _SEPARATOR_LINE.match(text)
+    lines = re.split(r"\r\n|\r|\n", text[: 2**16])[:HEADER_WITHIN]
+    layouts = [
+        (score(next(csv.reader([line], delimiter=separator, skipinitialspace=True))), separator)
+        for separator in (declared[1] if declared else "") + ",\t;|"
+        for line in lines
+        if separator not in '" '
+    ]
+    best, separator = max(layouts, key=lambda layout: layout[0])
+    return best, separator, VERSION_COLUMN in lines[0].split(separator)
+
+
+def _delimited(path: Path, text: str, score: HeaderScore) -> Grid:
+    _, separator, ours = _best_layout(text, score)
+    # Excel hides its "sep=" line, so that line gets no row number.
+    declared = _SEPARATOR_LINE.match(text)
+    text = text[declared.end() :] if declared else text
+    usual_limit = csv.field_size_limit(MAX_BYTES)
+    try:
+        return _split(path, text, delimiter=separator, skipinitialspace=not ours)
+    except MechprobeError:
+        if separator != "\t":
+            raise
+        # Many programs write TSV with no quoting, so that a passage may open with a quotation.
+        return _split(path, text, delimiter=separator, quoting=csv.QUOTE_NONE)
+    finally:
+        csv.field_size_limit(usual_limit)
+
+
+def _split(path: Path, text: str, **dialect: Any) -> Grid:
+    rows: Grid = []
+    lines = (line[0] for line in re.finditer(r"[^\r\n]*(?:\r+\n|\r|\n)|[^\r\n]+", text))
+    try:
+        for cells in csv.reader(lines, strict=True, **dialect):
+            rows.append((len(rows) + 1, cells))
+    except csv.Error as error:
+        raise MechprobeError(
+            f"{path}, row {len(rows) + 1}: a quotation mark is out of place or never closed "
+            f'({error}). Put the whole cell in "quotes", and double each quotation mark inside it.'
+        ) from error
+    return rows
+
+
+def _json(path: Path, text: str) -> Grid:
+    values = list(_json_values(path, re.sub(r"\r\n?", "\n", text)))
+    if len(values) == 1 and (records := _records_in(values[0][1])) is not None:
+        values = list(enumerate(records, start=2))
+    if values and all(isinstance(record, list) for _, record in values):
+        return [(number, record) for number, (_, record) in enumerate(values, start=1)]
+    for number, record in values:
+        if not isinstance(record, dict):
+            raise MechprobeError(
+                f"{path}, row {number}: this is not a JSON object. Give one object per row."
+            )
+    return values
+
+
+def _json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
+    """Each top-level value with its line. Numbers keep their spelling, as labels are text."""
+    decoder = json.JSONDecoder(
+        parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False
+    )
+    line, start, end = 1, 0, 0
+    while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
+        line += text.count("\n", start, gap.end())
+        start = gap.end()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise MechprobeError(
+                f"{path}, line {error.lineno}, column {error.colno}: this is not valid JSON "
+                f"({error.msg}). Mend it there, or export the file again."
+            ) from error
+        except RecursionError as error:
+            raise MechprobeError(
+                f"{path}, line {line}: the JSON is nested too deeply. Give one flat object per row."
+            ) from error
+        yield line, value
+
+
+def _records_in(value: Any) -> list[Any] | None:
+    """The rows of a whole JSON document, in the layouts of pandas and of most web services."""
+    if not isinstance(value, dict):
+        return value if isinstance(value, list) else None
+    if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
+        return [value["columns"], *value["data"]]
+    lists = [v for v in value.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
+    if len(lists) == 1:
+        return lists[0]
+    columns = list(value.values())
+    if columns and all(isinstance(column, list) for column in columns):
+        return [list(value), *map(list, itertools.zip_longest(*columns))]
+    if columns and all(isinstance(column, dict) for column in columns):
+        if "question" not in (key.strip().lower() for key in value):
+            return columns
+        index = dict.fromkeys(key for column in columns for key in column)
+        return [list(value), *([column.get(key) for column in columns] for key in index)]
+    return None
+
+
+def _workbook(path: Path, content: bytes, score: HeaderScore) -> Grid:
+    import openpyxl  # Slow to import, and most files are text.
+
+    try:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            check_size(path, sum(member.file_size for member in archive.infolist()))
+        with warnings.catch_warnings(action="ignore"):  # About styles, which we don't need.
+            book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
+            sheet = _sheet(path, book, score)
+            return [
+                (number, [_shown(cell) for cell in row])
+                for number, row in enumerate(sheet.iter_rows(), start=1)
+                if row
+            ]
+    except MechprobeError:
+        raise
+    except Exception as error:  # openpyxl passes on whatever its ZIP and XML readers raise.
+        raise MechprobeError(
+            f"{path} is damaged, or is not an xlsx workbook ({error}). Save it as xlsx or CSV."
+        ) from error
+
+
+def _sheet(path: Path, book: Any, score: HeaderScore) -> Any:
+    scores = {}
+    for sheet in book.worksheets:
+        sheet.reset_dimensions()  # Some programs record a wrong size, which would cut rows off.
+        top = sheet.iter_rows(max_row=HEADER_WITHIN, values_only=True)
+        scores[sheet] = (max(map(score, top), default=0), sheet.sheet_state == "visible")
+    best = max(scores.values())
+    sheets = [sheet for sheet in scores if scores[sheet] == best]
+    if len(sheets) > 1 and best[0] == 1:
+        names = ", ".join(f'"{sheet.title}"' for sheet in sheets)
+        raise MechprobeError(
+            f"{path} has a table on each of the sheets {names}. Put all rows on one sheet, or "
+            "hide the sheets that you don't mean."
+        )
+    return sheets[0]
+
+
+def _shown(cell: Any) -> Any:
+    """A cell as its author sees it. A spreadsheet's error value becomes an exception."""
+    if cell.data_type == "e":
+        return ValueError(f"the spreadsheet error {cell.value}")
+    if isinstance(cell.value, str):
+        return cell.value.replace("_x000D_", "\r")
+    if type(cell.value) is int and re.fullmatch("0+", cell.number_format or ""):
+        return str(cell.value).zfill(len(cell.number_format))
+    return cell.value

@@ -1,0 +1,64 @@
+"""Does a text state an answer?"""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+
+_VERDICTS = frozenset({"true", "false", "yes", "no"})
+_TYPOGRAPHY = re.compile("[‘’ʼ“”‐–]")
+_TYPED = dict(zip("‘’ʼ“”‐–", "'''\"\"--", strict=True))
+# Thai, kana and Han are written without spaces, so any place in them is a boundary.
+_UNSPACED = re.compile("[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]")
+# What makes "C" part of "C++" or "C#", and "3" part of "3.14" or "1,300".
+_GOES_ON = re.compile(r"(?<=[\w+])(?:#|\+\+)|(?<=\+)\+|(?<=\d)[.,]\d")
+_BEGAN_EARLIER = re.compile(r"(?<=\d[.,])\d")
+
+
+def mentions(text: str, aliases: Iterable[str]) -> bool:
+    """Whether any alias stands in the text, and not just as a part of a longer word or number.
+
+    Spacing, typographic quotes and case don't matter, except that an alias of up to three
+    capitals keeps its case: "US" is not "us".
+    """
+    cased = plain(text)
+    folded = cased.casefold()
+    for alias in map(plain, [aliases] if isinstance(aliases, str) else aliases):
+        keeps_case = len(alias) <= 3 and alias.isupper() and alias.casefold() not in _VERDICTS
+        if _stands_in(cased, alias) if keeps_case else _stands_in(folded, alias.casefold()):
+            return True
+    return False
+
+
+def is_verdict(aliases: Iterable[str]) -> bool:
+    """Whether an answer is just true, false, yes or no, which a passage implies but never says."""
+    words = {alias.strip(" .").casefold() for alias in aliases}
+    return bool(words) and words <= _VERDICTS
+
+
+def plain(text: str) -> str:
+    """The text as it would be typed: single spaces, straight quotes, one form per letter."""
+    if not text.isascii():
+        text = _TYPOGRAPHY.sub(lambda mark: _TYPED[mark[0]], unicodedata.normalize("NFKC", text))
+    return " ".join(text.split())
+
+
+def _stands_in(text: str, alias: str) -> bool:
+    start = text.find(alias) if alias else -1
+    while start >= 0:
+        end = start + len(alias)
+        if not (
+            _joined(text[start - 1 : start], alias[0])
+            or _joined(text[end : end + 1], alias[-1])
+            or _BEGAN_EARLIER.match(text, start)
+            or _GOES_ON.match(text, end)
+        ):
+            return True
+        start = text.find(alias, start + 1)
+    return False
+
+
+def _joined(neighbour: str, edge: str) -> bool:
+    """Whether the character beside an alias carries its word on."""
+    if not neighbour or _UNSPACED.search(neighbour + edge):
+        return False
+    return unicodedata.category(neighbour)[0] in "LMN"
