@@ -9,20 +9,34 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from mechprobe import plot, tasks
     from mechprobe.errors import MechprobeError
+    from mechprobe.plot.report import report
     from mechprobe.probes.estimate import v_information
     from mechprobe.results.store import load_result
+    from mechprobe.results.summary import hardest
     from mechprobe.tasks.read import read_tasks
     from mechprobe.tasks.task import ProbeTask
 
 _HOMES = {
     "MechprobeError": "errors",
     "ProbeTask": "tasks.task",
+    "hardest": "results.summary",
     "load_result": "results.store",
     "read_tasks": "tasks.read",
+    "report": "plot.report",
     "v_information": "probes.estimate",
 }
 
-__all__ = ["MechprobeError", "ProbeTask", "load_result", "plot", "read_tasks", "tasks", "v_information"]
+__all__ = [
+    "MechprobeError",
+    "ProbeTask",
+    "hardest",
+    "load_result",
+    "plot",
+    "read_tasks",
+    "report",
+    "tasks",
+    "v_information",
+]
 
 
 def __getattr__(name: str) -> Any:

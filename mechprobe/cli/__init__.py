@@ -8,11 +8,13 @@ import tyro
 
 from mechprobe.cli.check import check
 from mechprobe.cli.convert import convert
+from mechprobe.cli.report import report
 from mechprobe.errors import MechprobeError
 
 _COMMANDS: dict[str, Callable[..., Any]] = {
     "check": check,
     "convert": convert,
+    "report": report,
 }
 
 

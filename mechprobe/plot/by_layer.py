@@ -1,0 +1,82 @@
+"""Curves by layer: what each kind of token holds, and what the model uses."""
+
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from mechprobe.errors import MechprobeError
+from mechprobe.plot.canvas import new_figure
+from mechprobe.plot.series import Chart, site_charts, usage_charts
+from mechprobe.plot.style import setting, task_title
+from mechprobe.results.cells import check_result
+
+_MARKERS = "os^"
+
+
+def curves(result: xr.Dataset) -> Figure:
+    """Draw bits by layer at the last token, and for entity against other tokens.
+
+    The cue counts among the other tokens, and chat markup is left out. Bands are 95% intervals,
+    each for its own layer.
+    """
+    check_result(result)
+    charts = site_charts(result)
+    figure = new_figure(
+        max(3.4 * len(charts) + 0.5, 5.8), 3.3, [task_title(result), setting(result)]
+    )
+    panels = figure.subplots(1, len(charts), sharey=True, squeeze=False)[0]
+    for panel, chart in zip(panels, charts, strict=True):
+        _draw(panel, chart)
+        panel.label_outer()
+    handles, names = panels[0].get_legend_handles_labels()
+    figure.legend(handles, names, loc="outside lower center", ncols=4, fontsize=8, frameon=False)
+    return figure
+
+
+def usage(result: xr.Dataset) -> Figure:
+    """Draw, by layer, the bits that are encoded beside the effect of erasing them.
+
+    The effect is the fall in the right answer's log2-probability; what exceeds the placebo's counts
+    as used. Bands are 95% intervals, each for its own layer.
+    """
+    check_result(result)
+    if "erased_layer" not in result.dims:
+        raise MechprobeError("The result has no erasure test. Probe again with --usage.")
+    figure = new_figure(8.4, 3.3, [task_title(result), setting(result)])
+    for panel, chart in zip(figure.subplots(1, 2), usage_charts(result), strict=True):
+        _draw(panel, chart)
+        panel.legend(fontsize=8, frameon=False)
+    return figure
+
+
+def _draw(panel: Axes, chart: Chart) -> None:
+    few = len(chart.layers) <= 12
+    for series, marker in zip(chart.series, _MARKERS, strict=False):
+        panel.plot(
+            chart.layers,
+            series.mean,
+            "--" if series.low is None else "-",
+            color=series.colour,
+            label=series.name,
+            linewidth=1.3,
+            marker=marker,
+            markersize=4 if few else 2,
+        )
+        if series.low is None or series.high is None:
+            continue
+        if len(chart.layers) == 1:
+            panel.vlines(chart.layers, series.low, series.high, series.colour, alpha=0.4, lw=4)
+        else:
+            panel.fill_between(
+                chart.layers, series.low, series.high, color=series.colour, alpha=0.18, lw=0
+            )
+    panel.axhline(0, color="#999999", linewidth=0.7, zorder=0)
+    if chart.ceiling is not None:
+        panel.axhline(chart.ceiling, color="#777777", lw=0.8, ls=":", label="possible", zorder=0)
+    panel.xaxis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
+    panel.set_title(chart.title, fontsize=9)
+    panel.set_xlabel(chart.x_label, fontsize=9)
+    panel.set_ylabel(chart.y_label, fontsize=9)
+    panel.tick_params(labelsize=8)
+    panel.spines[["top", "right"]].set_visible(False)

@@ -1,0 +1,83 @@
+"""Figures that need no pyplot, and users' text drawn as it was written."""
+
+import io
+import math
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+from matplotlib import font_manager, rcParams
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+from matplotlib.ft2font import FT2Font
+
+from mechprobe.results.cells import visible
+
+# Tried in this order, where installed, for characters that the usual font lacks.
+_FALLBACK_FONTS = (
+    "DejaVu Sans",
+    "Noto Sans CJK SC",
+    "Noto Sans CJK JP",
+    "WenQuanYi Micro Hei",
+    "Microsoft YaHei",
+    "Arial Unicode MS",
+    "Noto Emoji",
+    "STIXGeneral",
+)
+
+
+class InlineFigure(Figure):
+    """A figure that Jupyter can show though pyplot has never heard of it."""
+
+    def _repr_png_(self) -> bytes:
+        image = io.BytesIO()
+        self.savefig(image, format="png", dpi=110)
+        return image.getvalue()
+
+
+def new_figure(width: float, height: float, headings: Sequence[str]) -> Figure:
+    """An empty figure, `height` inches tall below its headings."""
+    columns = int(width * 10.5)
+    lines = [
+        line
+        for heading in drawable(headings, limit=3 * columns)
+        for line in textwrap.wrap(heading, columns, max_lines=3, placeholder=" \u2026")
+    ]
+    figure = InlineFigure(
+        figsize=(width, height + 0.19 * len(lines)), dpi=150, layout="constrained"
+    )
+    figure.suptitle("\n".join(lines), fontsize=10, **literal())
+    return figure
+
+
+def literal() -> dict[str, Any]:
+    """Text properties under which `$x$` is no formula and rare characters find a font."""
+    return {"parse_math": False, "usetex": False, "fontfamily": _families()}
+
+
+def drawable(texts: Sequence[str], limit: int = 24) -> list[str]:
+    """Each text on one line of at most `limit` characters, with escapes where no font will do."""
+    fonts = [_font(family) for family in _families()]
+
+    def draw(character: str) -> str:
+        known = any(font.get_char_index(ord(character)) for font in fonts)
+        return character if known else f"[U+{ord(character):04X}]"
+
+    drawn = ("".join(map(draw, visible(text))) for text in texts)
+    return [text if len(text) <= limit else f"{text[: limit - 1]}\u2026" for text in drawn]
+
+
+def tick_layers(axis: Axis, layers: Sequence[int], most: int) -> None:
+    """Name at most `most` layers on an axis that has one step per layer."""
+    needed = math.ceil(len(layers) / most)
+    step = next((step for step in (1, 2, 5, 10) if step >= needed), needed)
+    axis.set_ticks(range(0, len(layers), step), [str(layer) for layer in layers[::step]])
+
+
+def _families() -> list[str]:
+    installed = set(font_manager.get_font_names())
+    return [*rcParams["font.family"], *(name for name in _FALLBACK_FONTS if name in installed)]
+
+
+def _font(family: str) -> FT2Font:
+    return font_manager.get_font(font_manager.findfont(font_manager.FontProperties(family=[family])))

@@ -1,0 +1,121 @@
+"""What the page holds of one run: text for its template, and numbers for its scripts."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from matplotlib.colors import to_hex
+
+from mechprobe.plot.packing import pack
+from mechprobe.plot.series import Chart, site_charts, usage_charts
+from mechprobe.plot.style import control_title, scale_of, setting, site_title, task_title
+from mechprobe.results.cells import (
+    Cell,
+    control_map,
+    controls,
+    is_difference,
+    passing,
+    ranked,
+    visible,
+)
+from mechprobe.results.schema import CELL, MEASURES, attribute
+from mechprobe.results.summary import findings, hardest
+
+_SETTINGS = (
+    *("task_source", "task_digest", "model", "model_revision", "dtype", "device"),
+    *("protocol", "seed", "positions", "template", "edits", "erasure", "format_version"),
+)
+
+
+@dataclass(frozen=True)
+class RunText:
+    """The words of a run, which can be read with scripts turned off."""
+
+    title: str
+    question: str
+    setting: str
+    difference: bool
+    examples: int
+    labels: int
+    possible: float
+    best: Cell
+    passed: int
+    cells: int
+    findings: list[str]
+    warnings: list[str]
+    hardest: list[dict[str, Any]]
+    prompt: str
+    command: str
+    settings: dict[str, str]
+
+
+def run_text(result: xr.Dataset) -> RunText:
+    """Gather what the page says of a result."""
+    attributes = result.attrs
+    named = {name.replace("_", " "): str(attributes.get(name, "")) for name in _SETTINGS}
+    return RunText(
+        title=task_title(result),
+        question=attributes.get("question", ""),
+        setting=setting(result),
+        difference=is_difference(result),
+        examples=result.sizes["example"],
+        labels=len(set(result.label.values.tolist())),
+        possible=float(attributes["max_bits"]),
+        best=ranked(result, 1)[0],
+        passed=int(passing(result).sum()),
+        cells=result.bits.size,
+        findings=findings(result),
+        warnings=attribute(result, "warnings") if "warnings" in attributes else [],
+        hardest=hardest(result).reset_index().to_dict("records"),
+        prompt=attributes.get("prompt", ""),
+        command=attributes.get("command", ""),
+        settings={name: value for name, value in named.items() if value not in ("", "[]")}
+        | attribute(result, "versions"),
+    )
+
+
+def run_numbers(result: xr.Dataset) -> str:
+    """The maps and curves of a result, packed."""
+    scale, (best,) = scale_of(result), ranked(result, 1)
+    maps = {"the model": result} | {
+        control_title(name): control_map(result, name) for name in controls(result)
+    }
+    numbers = {
+        "sites": [
+            {"name": site, "title": site_title(site)} for site in result.site.values.tolist()
+        ],
+        "layers": result.layer.values.tolist(),
+        "tokens": [visible(token) for token in result.token.values.tolist()],
+        "roles": result.role.values.tolist(),
+        "best": {axis: result.get_index(axis).get_loc(getattr(best, axis)) for axis in CELL},
+        "difference": is_difference(result),
+        "scale": {
+            "low": scale.low,
+            "high": scale.high,
+            "label": scale.label,
+            "colours": [to_hex(colour) for colour in scale.colours(np.linspace(0, 1, 64))],
+            "under": to_hex(tuple(scale.colours.get_under())),
+        },
+        "maps": [
+            {"name": name, "passes": passing(measures).values.tolist()}
+            | {m: _rounded(measures[m].transpose(*CELL).values) for m in MEASURES}
+            for name, measures in maps.items()
+        ],
+        "curves": _charts(site_charts(result)),
+        "usage": _charts(usage_charts(result)) if "erased_layer" in result.dims else [],
+    }
+    return pack(json.dumps(numbers, separators=(",", ":"), default=_rounded).encode())
+
+
+def _charts(charts: list[Chart]) -> list[dict[str, Any]]:
+    return [dataclasses.asdict(chart) for chart in charts]
+
+
+def _rounded(values: np.ndarray) -> list[Any]:
+    """JSON has no NaN or infinity, so those become null."""
+    rounded = values.round(4).astype(object)
+    rounded[~np.isfinite(values)] = None
+    return rounded.tolist()

@@ -1,0 +1,99 @@
+"""Numbers and attention, packed small enough for a page that can be mailed."""
+
+import base64
+import json
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from jaxtyping import UInt8
+
+from mechprobe.results.cells import visible
+
+# How many of its largest weights a head keeps for each token, tried in turn until the page fits.
+_KEPT = (32, 16, 8, 4, 2, 1)
+# The mean over the heads is the first view, and is more spread out than any one head.
+MEAN_KEEPS_MORE = 4
+
+
+def pack(content: bytes) -> str:
+    """Deflate and encode, as `unpack` in `common.js` expects."""
+    return base64.b64encode(zlib.compress(content)).decode()
+
+
+def script_json(value: Any) -> str:
+    """JSON that can't end the script element that holds it."""
+    return json.dumps(value, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
+
+
+def pack_attention(result: xr.Dataset) -> dict[str, Any] | None:
+    """A result's attention, a block `[shown, 1 + head, position, key]` of bytes for each layer.
+
+    The extra head, the first, is the mean of the others. It is taken here, before any thinning.
+    """
+    if "attention" not in result:
+        return None
+    stored = result.attention.transpose("layer", "shown", "head", "position", "key").values
+    shown = result.sel(example=result.attention_example.values)
+    columns = (
+        shown.label,
+        shown.example,
+        shown.row,
+        result.attention_token,
+        result.attention_length,
+    )
+    return {
+        "layers": result.layer.values.tolist(),
+        "tokens": [visible(token) for token in result.token.values.tolist()],
+        "shape": [stored.shape[1], stored.shape[2] + 1, *stored.shape[3:]],
+        "examples": [
+            {
+                "label": visible(label),
+                "where": f"row {row}" if row >= 0 else f"example {example}",
+                "tokens": tokens[:length],
+            }
+            for label, example, row, tokens, length in zip(
+                *(column.values.tolist() for column in columns), strict=True
+            )
+        ],
+        "kept": None,
+        "blocks": [pack(_with_mean(layer).tobytes()) for layer in stored],
+    }
+
+
+def fit_attention(attention: dict[str, Any] | None, room: float) -> str:
+    """The JSON of packed attention in `room` bytes, keeping as many weights as will fit."""
+    if attention is None or len(whole := script_json(attention)) <= room:
+        return script_json(None) if attention is None else whole
+    spare = room - len(script_json(attention | {"blocks": []}))
+    for kept in _KEPT:
+        if blocks := _thinned(attention["blocks"], attention["shape"], kept, spare):
+            thinning = {"head": kept, "mean": kept * MEAN_KEEPS_MORE}
+            return script_json(attention | {"kept": thinning, "blocks": blocks})
+    return script_json({"omitted": True})
+
+
+def _with_mean(
+    layer: UInt8[np.ndarray, "shown head position key"],
+) -> UInt8[np.ndarray, "shown 1+head position key"]:
+    # A byte is 255 * sqrt(weight), so the mean weight is the bytes' root mean square.
+    mean = np.sqrt(np.square(layer, dtype=np.float32).mean(1, keepdims=True))
+    return np.concatenate([np.rint(mean).astype(np.uint8), layer], axis=1)
+
+
+def _thinned(blocks: Sequence[str], shape: Sequence[int], kept: int, room: float) -> list[str]:
+    """Each block with only its largest weights; or none, once on course to overflow `room`."""
+    thinned: list[str] = []
+    for block in blocks:
+        whole = np.frombuffer(zlib.decompress(base64.b64decode(block)), np.uint8).reshape(shape)
+        falling = np.argsort(~whole, axis=-1, kind="stable")
+        layer = whole.copy()
+        np.put_along_axis(layer[:, :1], falling[:, :1, :, kept * MEAN_KEEPS_MORE :], 0, axis=-1)
+        np.put_along_axis(layer[:, 1:], falling[:, 1:, :, kept:], 0, axis=-1)
+        thinned.append(pack(layer.tobytes()))
+        share = min(1, 1.25 * len(thinned) / len(blocks))
+        if sum(len(block) + 3 for block in thinned) > room * share:
+            return []
+    return thinned

@@ -1,0 +1,69 @@
+"""The attention view on its own, for notebooks."""
+
+import html
+from dataclasses import dataclass, field
+
+import xarray as xr
+
+from mechprobe.errors import MechprobeError
+from mechprobe.files import PathLike, atomic_path
+from mechprobe.plot.packing import fit_attention, pack_attention, script_json
+from mechprobe.plot.pages import template
+from mechprobe.plot.style import setting, task_title
+from mechprobe.results.cells import check_result, narrow, ranked
+from mechprobe.sites import check_range
+
+_ROOM = 6_000_000
+
+
+@dataclass(frozen=True)
+class AttentionView:
+    """A whole offline page, which Jupyter shows inline."""
+
+    page: str = field(repr=False)
+
+    def save(self, path: PathLike) -> None:
+        """Write the view as an HTML file."""
+        with atomic_path(path) as temporary:
+            temporary.write_text(self.page, encoding="utf-8")
+
+    def _repr_html_(self) -> str:
+        # A frame keeps the view's styles and ids apart from the notebook's, and from other views'.
+        style = "width:100%;height:640px;border:0"
+        return (
+            f'<iframe title="Attention" style="{style}" srcdoc="{html.escape(self.page)}"></iframe>'
+        )
+
+
+def attention(
+    result: xr.Dataset,
+    *,
+    layer: int | None = None,
+    position: int | str | None = None,
+    head: int | None = None,
+) -> AttentionView:
+    """Show with circuitsvis where a token attends, for an example of each label.
+
+    The view opens at the best cell with this `layer` and `position` (a number or a token), and at
+    `head` or else the mean of the heads. All three can be changed in the view.
+    """
+    check_result(result)
+    if "attention" not in result:
+        raise MechprobeError(
+            "The result holds no attention. Give one from probe(model, task), not a difference."
+        )
+    if head is not None:
+        check_range("head", [head], result.sizes["head"], "The model")
+    (cell,) = ranked(narrow(result, None, layer, position), 1)
+    start = {
+        "layer": result.get_index("layer").get_loc(cell.layer),
+        "position": result.get_index("position").get_loc(cell.position),
+        "head": None if head is None else int(head),
+    }
+    page = template("attention.html").render(
+        title=task_title(result),
+        setting=setting(result),
+        start=script_json(start),
+        attention=fit_attention(pack_attention(result), _ROOM),
+    )
+    return AttentionView(page)

@@ -1,0 +1,125 @@
+"""The examples of one cell, along their first two principal components."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Protocol
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from mechprobe.errors import MechprobeError
+from mechprobe.plot.canvas import drawable, literal, new_figure
+from mechprobe.plot.style import PALETTE, site_title
+from mechprobe.probes.estimate import v_information
+from mechprobe.results.cells import find_layer, find_position
+from mechprobe.sites import as_indices, choose
+
+_COLUMNS = 4
+_MARKERS = "o^sDvPX*"
+
+
+class Captured(Protocol):
+    """What `capture` returns, as far as a figure needs it."""
+
+    @property
+    def values(self) -> Float[Tensor, "example site layer position d_model"]: ...
+    @property
+    def sites(self) -> Sequence[str]: ...
+    @property
+    def layers(self) -> Sequence[int]: ...
+    @property
+    def tokens(self) -> Sequence[str]: ...
+    @property
+    def labels(self) -> Sequence[str]: ...
+    @property
+    def groups(self) -> Sequence[str] | None: ...
+
+
+def pca(
+    acts: Captured,
+    *,
+    site: str | None = None,
+    layer: int | str | Iterable[int] | None = None,
+    position: int | str = -1,
+    protocol: str = "calibrated",
+    seed: int = 0,
+) -> Figure:
+    """Draw the examples along a cell's first two principal components, coloured by label.
+
+    `layer` is one layer or several, with a panel each; by default, up to four spread over those
+    captured. `site` defaults to the first captured. `position` is a number or a token. The bits and
+    accuracy are those of a probe on all the cell's dimensions, not on the two drawn.
+    """
+    if not hasattr(acts, "tokens"):
+        raise MechprobeError(
+            f"pca needs activations, not a {type(acts).__name__}. Give what capture returns."
+        )
+    site = acts.sites[0] if site is None else choose("site", site, acts.sites)
+    layers = _spread(acts.layers) if layer is None else as_indices("layer", layer)
+    indices = [find_layer(acts.layers, number) for number in layers]
+    at = find_position(acts.tokens, range(len(acts.tokens)), position)
+    cells = acts.values[:, acts.sites.index(site), :, at][:, indices]
+    estimate = v_information(cells, acts.labels, protocol, acts.groups, seed)
+
+    columns, rows = min(len(layers), _COLUMNS), math.ceil(len(layers) / _COLUMNS)
+    width, names = max(2.8 * columns, 4.6), list(dict.fromkeys(acts.labels))
+    keys = drawable(names, limit=40)
+    key_columns = max(1, int(width / (0.075 * max(map(len, keys)) + 0.7)))
+    height = (2.9 if columns > 1 else 3.8) * rows + 0.2 * math.ceil(len(names) / key_columns) + 0.2
+    heading = f'{site_title(site)}, token "{acts.tokens[at]}" \N{MIDDLE DOT} {protocol} protocol'
+    figure = new_figure(width, height, [heading])
+    for index, number in enumerate(layers):
+        panel = figure.add_subplot(rows, columns, index + 1)
+        _scatter(panel, cells[:, index], acts.labels, names)
+        bits, accuracy = float(estimate.bits[index]), float(estimate.accuracy[index])
+        panel.set_title(f"Layer {number}: {bits:z.2f} bits, {accuracy:.0%} accuracy", fontsize=9)
+    # Named afterwards: matplotlib leaves out a name that starts with an underscore.
+    legend = figure.legend(
+        list(figure.axes[0].collections),
+        ["label"] * len(keys),
+        loc="outside lower center",
+        ncols=key_columns,
+        frameon=False,
+    )
+    for text, key in zip(legend.get_texts(), keys, strict=True):
+        text.set(text=key, fontsize=8, **literal())
+    return figure
+
+
+def _spread(layers: Sequence[int]) -> list[int]:
+    steps = np.linspace(0, len(layers) - 1, min(len(layers), _COLUMNS))
+    return [layers[round(step)] for step in steps]
+
+
+def _scatter(
+    panel: Axes, cell: Float[Tensor, "example d_model"], labels: Sequence[str], names: Sequence[str]
+) -> None:
+    points, shares = _project(cell)
+    for index, name in enumerate(names):
+        panel.scatter(
+            *points[[label == name for label in labels]].T,
+            s=13,
+            color=PALETTE[index % len(PALETTE)],
+            marker=_MARKERS[index % len(_MARKERS)],
+            alpha=0.7,
+            linewidths=0,
+        )
+    panel.set_xlabel(f"PC 1 ({shares[0]:.0%} of variance)", fontsize=8)
+    panel.set_ylabel(f"PC 2 ({shares[1]:.0%} of variance)", fontsize=8)
+    panel.tick_params(labelsize=7)
+
+
+def _project(
+    cell: Float[Tensor, "example d_model"],
+) -> tuple[Float[np.ndarray, "example 2"], Float[np.ndarray, " 2"]]:
+    """Each example's first two components, and their shares of the variance."""
+    # The column of zeros gives even a single dimension a second component.
+    values = torch.nn.functional.pad(cell.detach().cpu().double(), (0, 1)).numpy()
+    left, sizes, right = np.linalg.svd(values - values.mean(0), full_matrices=False)
+    # A component's sign is arbitrary: make its largest loading positive.
+    signs = np.sign(right[[0, 1], np.abs(right[:2]).argmax(1)])
+    return left[:, :2] * sizes[:2] * signs, sizes[:2] ** 2 / (np.square(sizes).sum() or 1)

@@ -1,0 +1,65 @@
+"""What the figures and the page share: names, colours and the scale of bits."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import xarray as xr
+from matplotlib import colormaps
+from matplotlib.colors import Colormap
+
+from mechprobe.results.cells import is_difference
+from mechprobe.results.schema import SIGNIFICANCE_LEVEL, attribute
+
+# Okabe and Ito's colours, which stay apart under colour blindness.
+PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+MARK_MEANS = f"doesn't pass the whole-map test (p \N{LESS-THAN OR EQUAL TO} {SIGNIFICANCE_LEVEL})"
+
+_SITE_NAMES = {"resid_post": "Residual stream", "mlp_out": "MLP", "attn_out": "Attention"}
+_CONTROL_NAMES = {"beyond_tokens": "bits beyond the bag of tokens"}
+
+
+@dataclass(frozen=True)
+class Scale:
+    """How bits become colours."""
+
+    low: float
+    high: float
+    colours: Colormap
+    label: str
+
+
+def scale_of(result: xr.Dataset) -> Scale:
+    """From zero to the possible bits, so that maps of one task compare; a difference is centred."""
+    possible = float(result.attrs["max_bits"])
+    if is_difference(result):
+        # The floor keeps a map of tiny differences pale.
+        reach = max(float(np.abs(result.bits).max()), possible / 10)
+        return Scale(-reach, reach, colormaps["RdBu"], "Difference in V-information (bits)")
+    colours = colormaps["YlGnBu"].with_extremes(under="#e4e4e4")
+    return Scale(0.0, possible, colours, "V-information (bits)")
+
+
+def site_title(site: str) -> str:
+    """A site in words, with the name that options take."""
+    return f"{_SITE_NAMES[site]} ({site})"
+
+
+def control_title(control: str) -> str:
+    """A control in words."""
+    return _CONTROL_NAMES.get(control, f"control: {control.replace('_', ' ')}")
+
+
+def task_title(result: xr.Dataset) -> str:
+    """The task's name."""
+    return str(result.attrs.get("task", "Unnamed task"))
+
+
+def setting(result: xr.Dataset) -> str:
+    """What tells this run from others of its task: the model, the protocol and any edits."""
+    if is_difference(result):
+        what = [result.attrs.get("comparison")]
+    else:
+        edits = attribute(result, "edits") if "edits" in result.attrs else []
+        what = [result.attrs.get("model"), *(edit["name"] for edit in edits)]
+    protocol = result.attrs.get("protocol")
+    return " \N{MIDDLE DOT} ".join(filter(None, [*what, protocol and f"{protocol} protocol"]))

@@ -1,0 +1,213 @@
+"""What a result says: its best cells, its hardest examples, and its findings in plain words."""
+
+from numbers import Integral
+
+import pandas as pd
+import xarray as xr
+
+from mechprobe.errors import MechprobeError
+from mechprobe.results.cells import (
+    Cell,
+    check_result,
+    control_map,
+    controls,
+    is_difference,
+    narrow,
+    passing,
+    ranked,
+)
+from mechprobe.results.schema import SIGNIFICANCE_LEVEL, attribute
+from mechprobe.sites import format_indices
+
+_TEST = f"the whole-map test (p \N{LESS-THAN OR EQUAL TO} {SIGNIFICANCE_LEVEL})"
+_BASELINES = {"bag_of_tokens": "a bag of tokens", "prompt_length": "the prompt's length"}
+
+
+def best_cells(result: xr.Dataset, count: int = 5) -> list[Cell]:
+    """The cells with the most bits, those that pass the whole-map test first.
+
+    In a difference, these are the largest changes in either direction.
+    """
+    check_result(result)
+    return ranked(result, _count(count))
+
+
+def hardest(
+    result: xr.Dataset,
+    count: int = 10,
+    *,
+    site: str | None = None,
+    layer: int | None = None,
+    position: int | str | None = None,
+) -> pd.DataFrame:
+    """The held-out examples with the lowest pointwise bits at one cell, the lowest first.
+
+    The cell is the best of those at the given `site`, `layer` and `position`, and is named in the
+    table's `attrs["cell"]`. Below zero, the probe did worse on an example than it does with no
+    activations. `row` is the example's row in its task file, where it came from one.
+    """
+    check_result(result)
+    (cell,) = ranked(narrow(result, site, layer, position), 1)
+    bits = result.pointwise.sel(site=cell.site, layer=cell.layer, position=cell.position)
+    table = pd.DataFrame(
+        {
+            "row": pd.array([row if row >= 0 else None for row in result.row.values], "Int64"),
+            "label": result.label.values,
+            "bits": bits.values.astype(float),
+            "excerpt": result.excerpt.values,
+        },
+        index=pd.Index(result.example.values, name="example"),
+    )
+    table = table.dropna(subset="bits").sort_values("bits", kind="stable").head(_count(count))
+    table.attrs["cell"] = str(cell)
+    return table
+
+
+def findings(result: xr.Dataset) -> list[str]:
+    """What a result shows and what it leaves open, the main answer first. Plain text."""
+    check_result(result)
+    if is_difference(result):
+        return _change(result)
+    return [*_place(result), *_baselines(result), *_controls(result), *_usage(result)]
+
+
+def _place(result: xr.Dataset) -> list[str]:
+    (best,) = ranked(result, 1)
+    amount = f"{best.bits:z.2f} of {result.attrs['max_bits']:.2f} possible bits"
+    if best.passes:
+        lines = [
+            f"The label is easiest to read at {best}: {amount} "
+            f"({_interval(best.low, best.high)}), with {best.accuracy:.0%} accuracy.",
+            f"{_passed(result)} {_TEST}{_by_site(result)}."
+            + (" The best of many cells tends to read high." if result.bits.size > 1 else ""),
+            *_last_token(result, best),
+        ]
+    else:
+        lines = [
+            f"No cell passes {_TEST}, so this run doesn't show that the model holds the label.",
+            f"The highest estimate, {amount} at {best}, could be chance. "
+            "Bits are a lower bound: more examples may find what these didn't.",
+        ]
+    if (protocol := result.attrs.get("protocol")) in ("paper", "paper-code"):
+        lines.append(
+            f"Under the {protocol} protocol, bits depend on the size of the activations and can "
+            "fall far below zero. Compare layers with the calibrated protocol."
+        )
+    return lines
+
+
+def _last_token(result: xr.Dataset, best: Cell) -> list[str]:
+    (last,) = ranked(result.isel(position=[-1]), 1)
+    if last.position == best.position:
+        return []
+    if not last.passes:
+        return ["No cell at the last token passes."]
+    return [
+        f"At the last token, the best is {last.bits:z.2f} bits, at {last.site}, layer {last.layer}."
+    ]
+
+
+def _change(result: xr.Dataset) -> list[str]:
+    (best,) = ranked(result, 1)
+    sides = f"The map is a difference in bits: {result.attrs.get('comparison', 'a minus b')}."
+    change = f"{best.bits:+z.2f} bits ({_interval(best.low, best.high)})"
+    if not best.passes:
+        return [
+            f"No cell's difference passes {_TEST}. That doesn't show that the maps are equal.",
+            sides,
+            f"The largest estimate, {change} at {best}, could be chance.",
+        ]
+    passes = passing(result)
+    higher, lower = int((passes & (result.bits > 0)).sum()), int((passes & (result.bits < 0)).sum())
+    return [
+        f"The maps differ most at {best}: {change}.",
+        sides,
+        f"{_passed(result)} {_TEST}: {higher:,} above zero and {lower:,} below. "
+        "The largest of many differences tends to read large.",
+    ]
+
+
+def _baselines(result: xr.Dataset) -> list[str]:
+    if "baseline" not in result.dims:
+        return []
+    bits = dict(zip(result.baseline.values.tolist(), result.baseline_bits.values, strict=True))
+    scores = " and ".join(f"{_BASELINES.get(n, n)} gets {b:z.2f} bits" for n, b in bits.items())
+    (best,) = ranked(result, 1)
+    if best.passes and max(bits.values()) >= best.low:
+        return [f"With no model, {scores}: the best cell is not clearly above the text alone."]
+    return [f"With no model, {scores}."]
+
+
+def _controls(result: xr.Dataset) -> list[str]:
+    if not controls(result):
+        return ["No controls were run, so the passages' wording alone may account for any bits."]
+    return [_control(name, control_map(result, name)) for name in controls(result)]
+
+
+def _control(name: str, control: xr.Dataset) -> str:
+    (best,) = ranked(control, 1)
+    if name == "beyond_tokens":
+        if not best.passes:
+            return "No cell is shown to add anything to the bag of tokens."
+        return (
+            f"Beyond the bag of tokens, {_passed(control)}; the best adds {best.bits:z.2f} bits "
+            f"({_interval(best.low, best.high)}), at {best}."
+        )
+    opening = f"With {name.replace('_', ' ')}"
+    if not best.passes:
+        return f"{opening}, no cell passes; the highest reads {best.bits:z.2f} bits."
+    meaning = {
+        "shuffled_labels": " That should happen in at most 1 run of 20: distrust this map until "
+        "another seed clears it.",
+        "random_weights": " That much can be read without any training.",
+    }.get(name, "")
+    return f"{opening}, {_passed(control)}, with up to {best.bits:z.2f} bits.{meaning}"
+
+
+def _usage(result: xr.Dataset) -> list[str]:
+    if "erased_layer" not in result.dims:
+        return ["Nothing here tests whether the model uses what a probe can read."]
+    erasure = attribute(result, "erasure")
+    what = f"Erasing the label's linear subspace from {erasure['site']}"
+    shown = result.isel(erased_layer=result.used_low.values > 0)
+    tried = result.sizes["erased_layer"]
+    if not shown.sizes["erased_layer"]:
+        return [
+            f"{what} isn't shown to harm the answer more than a placebo does, at any layer tried "
+            f"({format_indices(result.erased_layer.values.tolist())}). "
+            "The model may still use the label by another route."
+        ]
+    top = shown.isel(erased_layer=int(shown.used.values.argmax()))
+    layer = int(top.erased_layer)
+    where = f"from layer {layer} onward" if erasure["onward"] else f"at layer {layer}"
+    line = (
+        f"{what} {where} lowers the right answer's log-probability by {float(top.used):.2f} bits "
+        f"more than a placebo does ({_interval(float(top.used_low), float(top.used_high))})."
+    )
+    if tried > 1:
+        line += (
+            f" The interval is above zero at {shown.sizes['erased_layer']} of {tried} layers, "
+            "each judged alone, so chance may account for about 1 in 40."
+        )
+    return [line]
+
+
+def _passed(result: xr.Dataset) -> str:
+    count, size = int(passing(result).sum()), result.bits.size
+    return f"{count:,} of {size:,} cell{'s' * (size != 1)} pass{'es' * (count == 1)}"
+
+
+def _by_site(result: xr.Dataset) -> str:
+    counts = passing(result).sum(("layer", "position")).to_series()
+    listed = ", ".join(f"{count:,} in {site}" for site, count in counts.items())
+    return f": {listed}" if len(counts) > 1 else ""
+
+
+def _interval(low: float, high: float) -> str:
+    return f"95% interval {low:z.2f} to {high:z.2f}"
+
+
+def _count(count: int) -> int:
+    if not isinstance(count, Integral) or count < 1:
+        raise MechprobeError(f"count can't be {count!r}. Give a whole number, 1 or more.")
+    return count
