@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mechprobe.probes.features import Cells, centre, spread, standardise
-from mechprobe.probes.ridge import PENALTIES, Scores, Targets, is_tall, nested_scores
+from mechprobe.probes.ridge import TALL_PENALTIES, Scores, Targets, is_tall, nested_scores
 from mechprobe.probes.softmax import best_terms, fit_softmax
 from mechprobe.probes.splits import Codes, assign_folds
 
@@ -21,6 +22,7 @@ LogProbabilities = Float[Tensor, "cell fold example label"]
 class Plan:
     """What all cells share. Examples are sorted by fold, and `order` says where each came from.
 
+    `units` counts the examples that can be taken as independent.
     A probe has to beat `null`: the labels' shares, or a probe on the baseline. `given` holds that
     probe's ridge scores, and `basis` spans the baseline if it is narrow.
     """
@@ -29,10 +31,23 @@ class Plan:
     folds: tuple[slice, ...]
     targets: Targets
     groups: Int[Tensor, " example"]
-    doubt: float
+    units: int
     null: LogProbabilities
     given: Float[Tensor, "1 fold example label"] | None = None
     basis: Float[Tensor, "example rank"] | None = None
+
+
+class Scored(NamedTuple):
+    """Bits per example, in the examples' own order, and what an interval must allow for.
+
+    `instability` is the share of the bits' variance that is owed to the choice of training
+    examples. `mistake` is how far the mean would fall if one more example were classed wrongly.
+    """
+
+    pointwise: Float[Tensor, "cell example"]
+    accuracy: Float[Tensor, " cell"]
+    instability: Float[Tensor, " cell"]
+    mistake: Float[Tensor, " cell"]
 
 
 def make_plan(labels: Codes, groups: Codes, seed: int, device: torch.device) -> Plan:
@@ -50,7 +65,7 @@ def make_plan(labels: Codes, groups: Codes, seed: int, device: torch.device) -> 
         folds=spans,
         targets=targets,
         groups=torch.as_tensor(groups[order], device=device),
-        doubt=0.5 / float(np.where(kinds == 1, 1, sizes).sum()),
+        units=int(np.where(kinds == 1, 1, sizes).sum()),
         null=targets.mean(0).log().expand(1, len(spans), *targets.shape),
     )
 
@@ -79,28 +94,37 @@ def bytes_per_cell(plan: Plan, d: int) -> int:
     """About how much memory `score` takes for each cell."""
     examples, labels = plan.targets.shape
     matrices = 9 * d**2 if is_tall(examples, d) else 4 * examples**2
-    scores = len(PENALTIES) * (len(plan.folds) + 8) * examples * labels
+    scores = len(TALL_PENALTIES) * (len(plan.folds) + 8) * examples * labels
     return 8 * (3 * examples * d + matrices + scores)
 
 
-def score(
-    plan: Plan, x: Cells
-) -> tuple[Float[Tensor, "cell example"], Bool[Tensor, "cell example"]]:
-    """Each example's bits, and whether it was classed rightly, in the examples' own order."""
+def score(plan: Plan, x: Cells) -> Scored:
+    """Score every example with the probe that never saw its fold."""
     centred, floor = centre(x[:, plan.order])
     if plan.basis is not None:
         floor = floor + max(1e-5, torch.finfo(x.dtype).eps) * spread(centred)
         centred -= plan.basis @ (plan.basis.T @ centred)
     scores = nested_scores(standardise(centred, floor), plan.targets, plan.folds)
     probe, _ = _calibrate(plan, scores)
-    predicted, null = (
-        torch.cat([values[:, f, fold] for f, fold in enumerate(plan.folds)], 1)
-        for values in (probe, plan.null)
+    gains = (probe - plan.null) / math.log(2)
+    held = _held_out(plan, gains)
+    bits = (held * plan.targets).sum(-1)
+    # Noise in a probe falls as 1 / folds trained on. So dropping one of m folds moves an example's
+    # bits by 1 / (m - 1) of the variance that they owe to training.
+    moved = (gains * plan.targets).sum(-1) - bits[:, None]
+    trained = len(plan.folds) - 1
+    owed = moved.square().sum(1).mean(1) * (trained - 1) / trained
+    correct = _held_out(plan, probe).argmax(-1) == plan.targets.argmax(-1)
+    return Scored(
+        pointwise=bits[:, plan.order.argsort()],
+        accuracy=correct.double().mean(1),
+        instability=(owed / bits.var(1)).nan_to_num(0).clamp(max=1),
+        mistake=(held.amax(-1) - held.amin(-1)).mean(1) / plan.units,
     )
-    bits = ((predicted - null) * plan.targets).sum(-1) / math.log(2)
-    correct = predicted.argmax(-1) == plan.targets.argmax(-1)
-    unsort = plan.order.argsort()
-    return bits[:, unsort], correct[:, unsort]
+
+
+def _held_out(plan: Plan, values: LogProbabilities) -> Float[Tensor, "cell example label"]:
+    return torch.cat([values[:, f, fold] for f, fold in enumerate(plan.folds)], 1)
 
 
 def _calibrate(
@@ -110,7 +134,8 @@ def _calibrate(
     shares = plan.targets.mean(0)
     # No sample rules out a mistake. Softer targets bound the temperature of a separable cell, and
     # softer predictions bound what one outlier can cost.
-    soft = torch.lerp(plan.targets, shares, plan.doubt)
+    doubt = 0.5 / plan.units
+    soft = torch.lerp(plan.targets, shares, doubt)
     predictions, chosen = [], []
     for f, fold in enumerate(plan.folds):
         tune = torch.ones_like(plan.targets[:, 0])
@@ -120,7 +145,7 @@ def _calibrate(
         logits = fit_softmax(discriminants, soft, tune)
         # Holding out whole groups skews the labels' shares, and against the held-out fold.
         logits = logits + (shares / (tune @ soft)).log()
-        probe = torch.lerp(logits.softmax(-1), shares, plan.doubt).log()
+        probe = torch.lerp(logits.softmax(-1), shares, doubt).log()
         gains = ((probe - plan.null[:, f]) * plan.targets).sum(-1)
         useful = _beats_null(gains, plan.groups, tune)
         predictions.append(torch.where(useful[:, None, None], probe, plan.null[:, f]))
@@ -133,8 +158,8 @@ def _beats_null(
     groups: Int[Tensor, " example"],
     tune: Float[Tensor, " example"],
 ) -> Bool[Tensor, " cell"]:
-    """Whether the total gain on the tuning rows exceeds both one nat and one standard error."""
+    """Whether the total gain on the tuning rows exceeds both two nats and one standard error."""
     total = gains @ tune
     deviations = (gains - total[:, None] / tune.sum()) * tune
     error = torch.zeros_like(gains).index_add_(1, groups, deviations).square().sum(1).sqrt()
-    return total > error.clamp(min=1)
+    return total > error.clamp(min=2)

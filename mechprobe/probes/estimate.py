@@ -119,14 +119,25 @@ def _calibrated(
                 f"baseline has the shape {tuple(matrix.shape)}. Give (examples, k)."
             )
         plan = calibrated.with_baseline(plan, next(read_cells("baseline", matrix, 1, device)))
-    values, accuracy = [], []
-    for chunk in chunks(calibrated.bytes_per_cell(plan, d)):
-        bits, correct = calibrated.score(plan, chunk)
-        values.append(bits.T.float().cpu())
-        accuracy.append(correct.double().mean(1).cpu())
-    pointwise = torch.cat(values, 1)
-    p_value = whole_map_p(pointwise, groups, seed)
-    return *interval(pointwise, groups), torch.cat(accuracy), p_value, pointwise
+    parts = [
+        [values.cpu() for values in calibrated.score(plan, chunk)]
+        for chunk in chunks(calibrated.bytes_per_cell(plan, d))
+    ]
+    scored = calibrated.Scored(*map(torch.cat, zip(*parts, strict=True)))
+    pointwise = scored.pointwise.T.float().contiguous()
+    bits, _, high = interval(pointwise, groups)
+    # Two examples each train the other's probe, so variance owed to training counts twice.
+    margin = (high - bits) * (1 + scored.instability).sqrt()
+    # A sure probe's mistakes are costly, and may be too rare to show in the sample's variance.
+    low = bits - margin.hypot(2 * scored.mistake)
+    return (
+        bits,
+        low,
+        bits + margin,
+        scored.accuracy,
+        whole_map_p(pointwise, groups, seed),
+        pointwise,
+    )
 
 
 def _paper(

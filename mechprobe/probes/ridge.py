@@ -15,7 +15,9 @@ from torch import Tensor
 from mechprobe.probes.features import Cells
 
 # As multiples of the mean eigenvalue of the smaller of the Gram and covariance matrices.
-PENALTIES = (1e-7, 1e-3, 1e-2, 1e-1, 1.0, 10.0, 300.0)
+# Only many examples can make use of a faint direction, which the smallest penalties leave alone.
+WIDE_PENALTIES = (1e-2, 1e-1, 1.0, 20.0)
+TALL_PENALTIES = (1e-8, 1e-5, 1e-3, *WIDE_PENALTIES)
 
 Targets = Float[Tensor, "example label"]
 Scores = Float[Tensor, "cell penalty fold example label"]
@@ -26,9 +28,10 @@ def nested_scores(x: Cells, targets: Targets, folds: Sequence[slice]) -> Scores:
     """Predict the targets, less their training mean, from centred features."""
     cells, examples, d = x.shape
     eigenvalue = torch.linalg.vector_norm(x, dim=(1, 2)).square() / min(examples, d)
-    penalties = eigenvalue.where(eigenvalue > 0, 1)[:, None] * x.new_tensor(PENALTIES)
-    fits = _by_covariance if is_tall(examples, d) else _by_gram
-    scores = x.new_empty(cells, len(PENALTIES), len(folds), *targets.shape)
+    tall = is_tall(examples, d)
+    fits, grid = (_by_covariance, TALL_PENALTIES) if tall else (_by_gram, WIDE_PENALTIES)
+    penalties = eigenvalue.where(eigenvalue > 0, 1)[:, None] * x.new_tensor(grid)
+    scores = x.new_empty(cells, len(grid), len(folds), *targets.shape)
     for penalty, first, second, held in fits(x, targets, folds, penalties):
         size = folds[first].stop - folds[first].start
         scores[:, penalty, second, folds[first]] = held[:, :size]
@@ -86,12 +89,14 @@ def _by_gram(
     gram += gram.diagonal(dim1=1, dim2=2).mean(1)[:, None, None] / examples
     pairs = list(_pairs(folds, x.device))
     for index, penalty in enumerate(penalties.T):
-        inverse = torch.cholesky_inverse(_factor(gram, penalty))
+        inverse = torch.cholesky_inverse(_factor(gram, penalty)).mT
         # An intercept with no penalty removes that direction.
         inverse -= inverse.mean((1, 2), keepdim=True)
         residuals = inverse @ targets
         for first, second, rows in pairs:
-            block = torch.linalg.cholesky(inverse[:, rows[:, None], rows])
+            spans = [folds[fold] for fold in sorted({first, second})]
+            strips = [torch.cat([inverse[:, a, b] for b in spans], 2) for a in spans]
+            block = torch.linalg.cholesky(torch.cat(strips, 1).mT)
             missed = torch.cholesky_solve(residuals[:, rows], block)
             mean = (targets.sum(0) - targets[rows].sum(0)) / (examples - len(rows))
             yield index, first, second, targets[rows] - mean - missed
@@ -102,4 +107,5 @@ def _factor(
 ) -> Float[Tensor, "cell k k"]:
     shifted = matrix.clone()
     shifted.diagonal(dim1=1, dim2=2).add_(penalty[:, None])
-    return torch.linalg.cholesky(shifted)
+    # Transposing a symmetric matrix is free, and gives the layout that LAPACK wants.
+    return torch.linalg.cholesky(shifted.mT)

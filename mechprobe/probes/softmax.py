@@ -30,7 +30,7 @@ def best_terms(
     The best penalty leaves residuals of the least volume (Wilks's criterion), once the scores are
     rescaled to undo their shrinkage. Scores that are `given` count as a first term in every cell.
     """
-    count, labels = tune.sum(), targets.shape[1]
+    count = tune.sum()
     terms = scores[:, :, None]
     if given is not None:
         terms = torch.cat([given.expand_as(terms), terms], 2)
