@@ -43,10 +43,12 @@ def usage(result: xr.Dataset) -> Figure:
     check_result(result)
     if "erased_layer" not in result.dims:
         raise MechprobeError("The result has no erasure test. Probe again with --usage.")
-    figure = new_figure(8.4, 3.3, [task_title(result), setting(result)])
+    figure = new_figure(8.8, 3.5, [task_title(result), setting(result)])
     for panel, chart in zip(figure.subplots(1, 2), usage_charts(result), strict=True):
         _draw(panel, chart)
-        panel.legend(fontsize=8, frameon=False)
+        panel.legend(
+            loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=3, fontsize=8, frameon=False
+        )
     return figure
 
 

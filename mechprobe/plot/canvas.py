@@ -80,4 +80,6 @@ def _families() -> list[str]:
 
 
 def _font(family: str) -> FT2Font:
-    return font_manager.get_font(font_manager.findfont(font_manager.FontProperties(family=[family])))
+    return font_manager.get_font(
+        font_manager.findfont(font_manager.FontProperties(family=[family]))
+    )

@@ -96,8 +96,7 @@ def run_numbers(result: xr.Dataset) -> str:
             "low": scale.low,
             "high": scale.high,
             "label": scale.label,
-            "colours": [to_hex(colour) for colour in scale.colours(np.linspace(0, 1, 64))],
-            "under": to_hex(tuple(scale.colours.get_under())),
+            "colours": [to_hex(colour) for colour in scale.colours(np.linspace(0, 1, 128))],
         },
         "maps": [
             {"name": name, "passes": passing(measures).values.tolist()}

@@ -43,7 +43,7 @@ def heatmap(result: xr.Dataset, *, control: str | None = None) -> Figure:
     figure = new_figure(width, panel_height + 1.15, headings)
     panels = figure.subplots(1, sites, sharey=True, squeeze=False)[0]
     norm = Normalize(scale.low, scale.high)
-    dot = min(0.35 * 72 * min(panel_width / layers, panel_height / positions), 3.5)
+    dot = min(0.35 * 72 * min(panel_width / layers, panel_height / positions), 2.5)
     for index, (panel, site) in enumerate(zip(panels, result.site.values, strict=True)):
         image = panel.imshow(
             bits[index].T, scale.colours, norm, aspect="auto", interpolation="none", origin="upper"
@@ -72,6 +72,6 @@ def heatmap(result: xr.Dataset, *, control: str | None = None) -> Figure:
     )
     bar.set_label(scale.label.replace(" V-", "\nV-"), fontsize=9)
     bar.ax.tick_params(labelsize=8)
-    note = f"Dot: {MARK_MEANS}." + (f" Grey: below 0, down to {bits.min():.2g}." if below else "")
+    note = f"Dot: {MARK_MEANS}." + (f" The lowest cell is {bits.min():.1f} bits." if below else "")
     figure.supxlabel(note, fontsize=7.5, color="#444444", **literal())
     return figure

@@ -34,7 +34,7 @@ class Cell:
         return self.p_value <= SIGNIFICANCE_LEVEL
 
     def __str__(self) -> str:
-        token = f'"{visible(self.token)}"'
+        token = f'"{visible(self.token).strip()}"'
         return f"{self.site}, layer {self.layer}, token {token} (position {self.position})"
 
 

@@ -108,7 +108,7 @@ class AttentionView {
   draw() {
     const { data, layer, position } = this.shown;
     const head = this.head === null ? "mean of the heads" : `head ${this.head}`;
-    const token = data.tokens[position];
+    const token = data.tokens[position].trim();
     this.title.textContent = `Where “${token}” attends in layer ${data.layers[layer]}, ${head}`;
     this.note.textContent =
       "The strip has a row for each head, along the whole prompt. " +

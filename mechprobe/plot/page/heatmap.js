@@ -1,8 +1,7 @@
 // The heatmaps: one grid of cells per site, for the mouse and the keyboard.
 
 function colourOf(scale, bits) {
-  if (bits === null || bits < scale.low) return scale.under;
-  const share = Math.min((bits - scale.low) / (scale.high - scale.low), 1);
+  const share = Math.min(Math.max((bits - scale.low) / (scale.high - scale.low), 0), 1);
   return scale.colours[Math.round(share * (scale.colours.length - 1))];
 }
 
@@ -17,7 +16,7 @@ function describe(run, map, { site, layer, position }) {
   const accuracy = at("accuracy") === null ? "n/a" : `${Math.round(100 * at("accuracy"))}`;
   const p = at("p_value") === null ? "n/a" : Math.max(at("p_value"), 0.0001);
   return [
-    `${run.sites[site].name}, layer ${run.layers[layer]}, token “${run.tokens[position]}”` +
+    `${run.sites[site].name}, layer ${run.layers[layer]}, token “${run.tokens[position].trim()}”` +
       (map === run.maps[0] ? "" : ` (${map.name})`),
     `${fixed(at("bits"))} bits (95% interval ${fixed(at("low"))} to ${fixed(at("high"))}), ` +
       (run.difference ? `difference in accuracy ${accuracy} points` : `accuracy ${accuracy}%`),
@@ -26,14 +25,11 @@ function describe(run, map, { site, layer, position }) {
 }
 
 function drawScale(root, run, map) {
-  const { low, high, colours, under, label } = run.scale;
+  const { low, high, colours, label } = run.scale;
   const ramp = html("i", { class: "ramp", style: `background:linear-gradient(90deg,${colours})` });
   root.replaceChildren(`${label} `, html("span", {}, fixed(low), ramp, fixed(high)));
   const lowest = map.bits.flat(2).reduce((a, b) => Math.min(a, b));
-  if (!run.difference && lowest < low) {
-    const swatch = html("i", { style: `background:${under}` });
-    root.append(html("span", {}, swatch, `below 0, down to ${Number(lowest.toPrecision(2))}`));
-  }
+  if (lowest < low - 0.01) root.append(html("span", {}, `the lowest cell is ${fixed(lowest)}`));
 }
 
 class Heatmaps {

@@ -1,0 +1,165 @@
+import io
+from itertools import pairwise
+from types import SimpleNamespace
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+from sklearn.decomposition import PCA
+
+import mechprobe as mp
+from mechprobe.plot.canvas import drawable
+from tests.plot.synthetic import AWKWARD, add_controls, add_usage, awkward_result, make_result
+
+# A missing glyph and a collapsed layout are both warnings.
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+def activations(labels=("red", "blue"), tokens=("a", "b")):
+    values = torch.randn(40, 2, 3, 2, 6, generator=torch.Generator().manual_seed(0))
+    values[::2, 1, 2, 0, 0] += 8
+    return SimpleNamespace(
+        values=values,
+        sites=("resid_post", "mlp_out"),
+        layers=(0, 4, 7),
+        tokens=tokens,
+        labels=list(labels) * 20,
+        groups=None,
+    )
+
+
+def lines(panel):
+    return {line.get_label(): line.get_ydata() for line in panel.lines}
+
+
+def test_heatmap_draws_each_site_on_one_scale_and_marks_what_does_not_pass():
+    result = make_result()
+    panels = mp.plot.heatmap(result).axes[:3]
+    for site, panel in enumerate(panels):
+        np.testing.assert_array_equal(panel.images[0].get_array(), result.bits[site].T)
+        assert panel.images[0].get_clim() == (result.bits.min(), 1)
+        marked = panel.collections[0].get_offsets().tolist()
+        assert marked == np.argwhere(result.p_value[site].values > 0.05).tolist()
+
+
+def test_a_colour_means_the_same_bits_however_low_a_map_falls():
+    plain, fallen = make_result(), make_result(peak=-6)
+    images = [mp.plot.heatmap(result).axes[0].images[0] for result in (plain, fallen)]
+    bits = np.array([0, 0.5, 1])
+    np.testing.assert_allclose(images[0].to_rgba(bits), images[1].to_rgba(bits), atol=0.03)
+    assert "lowest cell is -6.0" in images[1].figure.get_supxlabel()
+
+
+def test_a_difference_is_centred_on_zero():
+    result = make_result(peak=-0.9, kind="difference", comparison="a minus b")
+    figure = mp.plot.heatmap(result)
+    assert figure.axes[0].images[0].get_clim() == (result.bits.min(), -result.bits.min())
+    assert "a minus b" in figure.get_suptitle()
+
+
+def test_heatmap_draws_a_control_with_its_own_marks():
+    result = add_controls(make_result())
+    figure = mp.plot.heatmap(result, control="beyond_tokens")
+    assert figure.axes[0].images[0].get_array()[0, 0] == 0.4
+    assert [len(panel.collections[0].get_offsets()) for panel in figure.axes[:3]] == [39, 40, 40]
+    assert "beyond the bag of tokens" in figure.get_suptitle()
+
+
+@pytest.mark.parametrize("layers", [1, 80])
+def test_layer_names_do_not_overlap(layers):
+    result = make_result(layers=range(layers))
+    for figure in (mp.plot.heatmap(result), mp.plot.curves(result)):
+        figure.draw_without_rendering()
+        boxes = [label.get_window_extent() for label in figure.axes[0].get_xticklabels()]
+        assert boxes
+        assert not any(left.overlaps(right) for left, right in pairwise(boxes))
+
+
+def test_curves_count_the_cue_as_other_and_leave_out_chat_markup():
+    result = make_result()
+    drawn = lines(mp.plot.curves(result).axes[2])
+    bits = result.bits.values[2]
+    np.testing.assert_allclose(drawn["last token"], bits[:, -1])
+    np.testing.assert_allclose(drawn["entity tokens (mean)"], bits[:, 3:5].mean(1), atol=1e-6)
+    other = bits[:, [0, 1, 2, 5, 8, 9]].mean(1)
+    np.testing.assert_allclose(drawn["other tokens (mean)"], other, atol=1e-6)
+
+
+def test_a_band_is_students_interval_over_the_held_out_groups():
+    result = make_result(groups=[f"g{example // 2}" for example in range(20)])
+    result.pointwise[:4] = np.nan
+    band = mp.plot.curves(result).axes[0].collections[1].get_paths()[0].vertices
+    means = result.pointwise.values[4:, 0, 1, 3:5].reshape(8, -1).mean(1)
+    expected = stats.ttest_1samp(means, 0).confidence_interval()
+    np.testing.assert_allclose(np.unique(band[band[:, 0] == 1, 1]), expected, atol=1e-6)
+
+
+def test_usage_sets_encoded_beside_used():
+    result = add_usage(make_result())
+    encoded, used = map(lines, mp.plot.usage(result).axes)
+    np.testing.assert_array_equal(encoded["intact"], result.encoded)
+    np.testing.assert_array_equal(used["beyond the placebo"], result.used)
+
+
+def test_pca_agrees_with_scikit_learn_and_gives_the_cells_bits():
+    acts = activations()
+    figure = mp.plot.pca(acts, site="mlp_out", layer=[0, 7], position="a")
+    cell = acts.values[:, 1, 2, 0]
+    expected = PCA(2).fit_transform(cell.double().numpy())
+    for first, points in enumerate(figure.axes[1].collections):
+        np.testing.assert_allclose(points.get_offsets(), expected[first::2], atol=1e-8)
+    bits = float(mp.v_information(cell, acts.labels).bits)
+    assert figure.axes[1].get_title() == f"Layer 7: {bits:.2f} bits, 100% accuracy"
+
+
+def test_pca_survives_a_constant_cell():
+    acts = activations()
+    acts.values = torch.ones_like(acts.values)
+    panel = mp.plot.pca(acts, layer=0).axes[0]
+    assert panel.get_xlabel() == "PC 1 (0% of variance)"
+    assert not panel.collections[0].get_offsets().any()
+
+
+@pytest.mark.parametrize(
+    ("draw", "kind"), [("heatmap", "png"), ("heatmap", "pdf"), ("curves", "png"), ("usage", "pdf")]
+)
+def test_figures_with_awkward_text_save_and_leave_pyplot_alone(draw, kind):
+    settings, open_figures, saved = dict(plt.rcParams), plt.get_fignums(), io.BytesIO()
+    getattr(mp.plot, draw)(awkward_result()).savefig(saved, format=kind)
+    assert saved.getvalue()[1:4] == kind.upper().encode()
+    assert (dict(plt.rcParams), plt.get_fignums()) == (settings, open_figures)
+
+
+def test_tokens_and_labels_are_drawn_as_text():
+    pca = mp.plot.pca(activations(labels=["_$x$", "<s>"], tokens=AWKWARD[2:4]), layer=0)
+    for figure, texts in (
+        (mp.plot.heatmap(awkward_result()), ["$x$", "&lt;/script&gt;", "a\\nb", "😀"]),
+        (pca, ["_$x$", "&lt;s&gt;"]),
+    ):
+        saved = io.StringIO()
+        with plt.rc_context({"svg.fonttype": "none"}):
+            figure.savefig(saved, format="svg")
+        assert all(f">{text}</text>" in saved.getvalue() for text in texts)
+
+
+def test_a_character_finds_a_fallback_font_or_is_spelt_out():
+    only_in_stix, in_no_font = "\N{MATHEMATICAL FRAKTUR CAPITAL A}", "\U0010fffd"
+    assert drawable([only_in_stix, in_no_font, "  "]) == [only_in_stix, "[U+10FFFD]", "␣␣"]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda result: mp.plot.heatmap(result, control="random_weights"), "--controls"),
+        (lambda result: mp.plot.heatmap(add_controls(result), control="x"), "shuffled_labels"),
+        (mp.plot.usage, "no erasure test"),
+        (mp.plot.attention, "no attention"),
+        (mp.plot.pca, "what capture returns"),
+        (lambda result: mp.plot.pca(activations(), layer=1), "Choose from 0,4,7"),
+    ],
+)
+def test_what_is_missing_is_named(call, message):
+    with pytest.raises(mp.MechprobeError, match=message):
+        call(make_result())

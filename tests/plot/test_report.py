@@ -1,0 +1,121 @@
+import base64
+import gc
+import json
+import re
+import subprocess
+import sys
+import weakref
+import zlib
+
+import numpy as np
+import pytest
+
+import mechprobe as mp
+from mechprobe.cli import main
+from mechprobe.plot.packing import fit_attention, pack_attention
+from mechprobe.results.store import save_result
+from tests.plot.synthetic import add_attention, make_result
+
+
+def unpacked(attention):
+    blocks = [zlib.decompress(base64.b64decode(block)) for block in attention["blocks"]]
+    return np.stack([np.frombuffer(b, np.uint8).reshape(attention["shape"]) for b in blocks], 1)
+
+
+def test_packed_attention_is_the_stored_bytes_behind_the_mean_of_the_heads():
+    result = add_attention(make_result())
+    packed = unpacked(json.loads(fit_attention(pack_attention(result), 1e9)))
+    np.testing.assert_array_equal(packed[:, :, 1:], result.attention)
+    mean = ((result.attention.values / 255) ** 2).mean(2)
+    np.testing.assert_allclose((packed[:, :, 0] / 255) ** 2, mean, atol=0.004)
+
+
+def test_thinned_attention_fits_and_keeps_the_largest_weights():
+    result = add_attention(make_result(), before=200)
+    text = fit_attention(pack_attention(result), 20_000)
+    assert len(text) <= 20_000
+    kept, thinned = json.loads(text)["kept"]["head"], unpacked(json.loads(text))[:, :, 1:]
+    stored = result.attention.values
+    assert ((thinned > 0).sum(-1) == kept).all()
+    assert ((thinned == 0) | (thinned == stored)).all()
+    np.testing.assert_array_equal(np.sort(thinned)[..., -kept:], np.sort(stored)[..., -kept:])
+
+
+def test_a_full_grid_of_the_default_models_size_stays_under_8_mb_with_every_weight(tmp_path):
+    grid = {"layers": range(30), "tokens": ["a"] * 16, "roles": ["other"] * 16, "labels": "abcd"}
+    result = add_attention(make_result(**grid), heads=9, before=200)
+    page = mp.report(result, tmp_path / "report.html")
+    assert page.stat().st_size < 8e6
+    assert '"kept":null' in page.read_text()
+
+
+def test_runs_share_the_room_and_small_ones_stay_whole(tmp_path, monkeypatch):
+    large, small = add_attention(make_result(), before=300), add_attention(make_result())
+    room = mp.report([large] * 5 + [small], tmp_path / "whole.html").stat().st_size - 100_000
+    monkeypatch.setattr("mechprobe.plot.report._ROOM_FOR_50", room)
+    page = mp.report([large] * 5 + [small], tmp_path / "report.html")
+    assert page.stat().st_size <= room
+    assert re.findall(r'"kept":(null|\{)', page.read_text()) == ["{"] * 5 + ["null"]
+
+
+def test_results_are_let_go_one_at_a_time(tmp_path):
+    seen = []
+
+    def results():
+        for _ in range(4):
+            gc.collect()
+            assert sum(reference() is not None for reference in seen) <= 1
+            result = add_attention(make_result())
+            seen.append(weakref.ref(result.attention.values))
+            yield result
+
+    assert "4 runs" in mp.report(results(), tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("results", "message"),
+    [([], "no results"), ("runs", "not a result"), ([make_result(), None], "not a result")],
+)
+def test_a_refused_report_leaves_the_old_one(tmp_path, results, message):
+    page = tmp_path / "report.html"
+    page.write_text("old")
+    with pytest.raises(mp.MechprobeError, match=message):
+        mp.report(results, page)
+    assert (list(tmp_path.iterdir()), page.read_text()) == ([page], "old")
+
+
+def test_a_folder_is_refused_as_the_page(tmp_path):
+    with pytest.raises(mp.MechprobeError, match="is a folder"):
+        mp.report(make_result(), tmp_path)
+
+
+def test_the_command_passes_over_a_damaged_result_and_says_so(tmp_path, capsys):
+    for name in ("first", "second", "third"):
+        save_result(add_attention(make_result(task=f"{name} task")), tmp_path / name / "result.nc")
+    damaged = tmp_path / "second" / "result.nc"
+    damaged.write_bytes(damaged.read_bytes()[:5000])
+    assert main(["report", str(tmp_path)]) == 0
+    printed, page = capsys.readouterr(), tmp_path / "report.html"
+    assert printed.out.strip() == str(page)
+    assert str(damaged) in printed.err
+    assert re.findall("<h1>(.*)</h1>", page.read_text()) == ["first task", "third task"]
+    assert "second/result.nc" in page.read_text()
+    assert main(["report", str(damaged.parent)]) == 2
+    assert not (damaged.parent / "report.html").exists()
+
+
+@pytest.mark.parametrize("name", [".", "missing"])
+def test_the_command_refuses_a_folder_with_no_results(tmp_path, capsys, name):
+    assert main(["report", str(tmp_path / name)]) == 2
+    assert "holds no result.nc" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_one_runs_folder_is_reported_with_no_model_library(tmp_path):
+    save_result(make_result(task="../../outside"), tmp_path / "result.nc")
+    script = (
+        "import sys; from mechprobe.cli import main; assert main(sys.argv[1:]) == 0; "
+        "assert not {'transformer_lens', 'transformers'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script, "report", tmp_path], check=True)
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["report.html", "result.nc"]
