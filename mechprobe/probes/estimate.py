@@ -19,7 +19,7 @@ from mechprobe.progress import progress_bar
 from mechprobe.sites import PROTOCOLS, choose
 
 # A CPU is fastest on chunks that stay in its caches, and a GPU on large ones.
-_CPU_CHUNK_BYTES = 2**27
+_CPU_CHUNK_BYTES = 2**26
 _GPU_CHUNK_BYTES = 2**30
 
 _Chunks = Callable[[int], Iterator[Cells]]
