@@ -54,9 +54,13 @@ def usage(result: xr.Dataset) -> Figure:
 
 def _draw(panel: Axes, chart: Chart) -> None:
     few = len(chart.layers) <= 12
-    for series, marker in zip(chart.series, _MARKERS, strict=False):
+    lone = len(chart.layers) == 1
+    for index, (series, marker) in enumerate(zip(chart.series, _MARKERS, strict=False)):
+        # A lone layer's points stand side by side, so that none hides another.
+        aside = 0.15 * (index - (len(chart.series) - 1) / 2) if lone else 0
+        layers = [layer + aside for layer in chart.layers]
         panel.plot(
-            chart.layers,
+            layers,
             series.mean,
             "--" if series.low is None else "-",
             color=series.colour,
@@ -67,12 +71,14 @@ def _draw(panel: Axes, chart: Chart) -> None:
         )
         if series.low is None or series.high is None:
             continue
-        if len(chart.layers) == 1:
-            panel.vlines(chart.layers, series.low, series.high, series.colour, alpha=0.4, lw=4)
+        if lone:
+            panel.vlines(layers, series.low, series.high, series.colour, alpha=0.4, lw=4)
         else:
             panel.fill_between(
                 chart.layers, series.low, series.high, color=series.colour, alpha=0.18, lw=0
             )
+    if lone:
+        panel.set_xlim(chart.layers[0] - 0.5, chart.layers[0] + 0.5)
     panel.axhline(0, color="#999999", linewidth=0.7, zorder=0)
     if chart.ceiling is not None:
         panel.axhline(chart.ceiling, color="#777777", lw=0.8, ls=":", label="possible", zorder=0)

@@ -72,6 +72,8 @@ def heatmap(result: xr.Dataset, *, control: str | None = None) -> Figure:
     )
     bar.set_label(scale.label.replace(" V-", "\nV-"), fontsize=9)
     bar.ax.tick_params(labelsize=8)
-    note = f"Dot: {MARK_MEANS}." + (f" The lowest cell is {bits.min():.1f} bits." if below else "")
+    note = f"Dot: {MARK_MEANS}."
+    note += " Orange token: entity." if "entity" in result.role.values else ""
+    note += f" The lowest cell is {bits.min():.1f} bits." if below else ""
     figure.supxlabel(note, fontsize=7.5, color="#444444", **literal())
     return figure

@@ -35,6 +35,9 @@ def pack_attention(result: xr.Dataset) -> dict[str, Any] | None:
     """
     if "attention" not in result:
         return None
+    result = result.isel(shown=np.isin(result.attention_example, result.example))
+    if not result.sizes["shown"]:
+        return None
     stored = result.attention.transpose("layer", "shown", "head", "position", "key").values
     shown = result.sel(example=result.attention_example.values)
     columns = (
@@ -47,6 +50,7 @@ def pack_attention(result: xr.Dataset) -> dict[str, Any] | None:
     return {
         "layers": result.layer.values.tolist(),
         "tokens": [visible(token) for token in result.token.values.tolist()],
+        "from_end": _from_end(result),
         "shape": [stored.shape[1], stored.shape[2] + 1, *stored.shape[3:]],
         "examples": [
             {
@@ -73,6 +77,18 @@ def fit_attention(attention: dict[str, Any] | None, room: float) -> str:
             thinning = {"head": kept, "mean": kept * MEAN_KEEPS_MORE}
             return script_json(attention | {"kept": thinning, "blocks": blocks})
     return script_json({"omitted": True})
+
+
+def _from_end(result: xr.Dataset) -> list[int]:
+    """How many tokens follow each position in a prompt.
+
+    A selection may have dropped the last positions. No token attends to a later one, so they show
+    as keys at the end that get no weight at all.
+    """
+    attended = result.attention.any(("layer", "head", "position")).transpose("shown", "key").values
+    reached = attended.shape[1] - attended[:, ::-1].argmax(1)
+    dropped = (result.attention_length.values - reached).min()
+    return (dropped + result.position.values.max() - result.position.values).tolist()
 
 
 def _with_mean(

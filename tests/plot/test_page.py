@@ -74,6 +74,25 @@ def test_choosing_a_cell_by_mouse_or_keyboard_changes_the_attention(open_report)
     expect_attention(page, layer=1, head=2, position=0)
 
 
+def test_the_most_attended_tokens_are_named_with_or_without_the_prompts(open_report):
+    result = add_attention(make_result())
+    page = open_report(result)
+    page.get_by_role("button", name="1", exact=True).click()
+    page.get_by_label("Whole prompts").uncheck()
+    key = target(0, 2, 1, 4)
+    weight = (int(result.attention[0, 2, 1, 4, key]) / 255) ** 2
+    expect(page.locator(".most span").first).to_have_text(f"w{key} {weight:.2f}")
+    expect(page.locator(".colored-tokens").first).to_be_hidden()
+
+
+def test_a_selection_of_a_result_keeps_each_token_in_its_place(open_report):
+    result = add_attention(make_result()).sel(position=[1, 4, 5], example=range(1, 20))
+    page = open_report(result)
+    expect(page.locator(".colored-tokens")).to_have_count(1)
+    expect(page.locator("#attention")).to_contain_text("Label blue row 3")
+    expect(page.locator(".colored-tokens span > span").last).to_have_text("code")
+
+
 def test_the_tab_key_reaches_the_chosen_cell(open_report):
     page = open_report(make_result())
     expect(page.locator("#attention")).to_contain_text("holds no attention")
@@ -141,6 +160,7 @@ def test_eighty_layers_fit_a_narrow_screen(open_report):
     page.set_viewport_size({"width": 390, "height": 800})
     cell(page, 0, 79, 0).click()
     expect(page.locator("#attention")).to_contain_text("layer 79")
+    expect(page.locator("#attention h3")).to_be_in_viewport()
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
 
 

@@ -2,6 +2,7 @@
 
 const INK = [194, 65, 12];
 const INK_CSS = `rgb(${INK})`;
+const SHORT_PROMPT = 4;
 let slotCount = 0;
 
 /**
@@ -38,6 +39,18 @@ function asMarkup(token) {
   return escaped.replaceAll("\n", "↵") + (token.includes("\n") ? "\n" : "");
 }
 
+/** The tokens that get the most weight, in words. */
+function mostAttended(tokens, weights, first) {
+  const order = [...weights.keys()].slice(first).sort((a, b) => weights[b] - weights[a]);
+  return order
+    .slice(0, 5)
+    .filter((key) => weights[key] >= 0.005)
+    .map((key) => {
+      const token = tokens[key].replaceAll("\n", "↵").trim() || "␣";
+      return html("span", {}, html("code", {}, token), ` ${fixed(weights[key])}`);
+    });
+}
+
 const roundWeight = (weight) => Number(weight.toFixed(4));
 
 class AttentionView {
@@ -48,13 +61,16 @@ class AttentionView {
     this.buttons = html("div", { class: "heads", role: "group", "aria-label": "Head" });
     this.note = html("p", { class: "quiet" });
     this.list = html("div");
+    const showText = html("input", { type: "checkbox", checked: "" });
+    showText.onchange = () => this.list.classList.toggle("brief", !showText.checked);
+    this.textChoice = html("label", {}, showText, "Whole prompts");
     this.panels = [];
     const pattern = html("div", { class: "pattern" });
     this.within = html(
       "div",
       {},
       html("h4", {}, "From every probed token"),
-      html("p", { class: "quiet" }, "The mean of these examples. “earlier” sums all tokens before."),
+      html("p", { class: "quiet" }, "The mean of these examples. “earlier” sums the other tokens."),
       pattern,
     );
     this.body = html("div", {}, this.buttons, this.list, this.within);
@@ -82,13 +98,13 @@ class AttentionView {
 
   offerHeads(count) {
     if (this.head >= count) this.head = null;
-    if (this.buttons.children.length === count + 2) return;
+    if (this.buttons.children.length === count + 3) return;
     const buttons = [null, ...Array(count).keys()].map((head) => {
       const button = html("button", { type: "button" }, head === null ? "mean" : `${head}`);
       button.onclick = () => this.chooseHead(head);
       return button;
     });
-    this.buttons.replaceChildren(html("span", {}, "Head"), ...buttons);
+    this.buttons.replaceChildren(html("span", {}, "Head"), ...buttons, this.textChoice);
   }
 
   chooseHead(head) {
@@ -133,9 +149,10 @@ class AttentionView {
         Math.min(Math.floor((Math.max(event.offsetY, 0) / strip.clientHeight) * strip.height), strip.height - 1);
       strip.onclick = (event) => this.chooseHead(headAt(event));
       strip.onmousemove = (event) => (strip.title = `Head ${headAt(event)}`);
-      const node = html("div", { class: "example" }, caption, strip, tokens);
+      const most = html("p", { class: "most" });
+      const node = html("div", { class: "example" }, caption, strip, most, tokens);
       this.list.append(node);
-      this.panels[example] = { node, caption, strip, setTokens: circuitsvisSlot(tokens) };
+      this.panels[example] = { node, caption, strip, most, setTokens: circuitsvisSlot(tokens) };
     }
     return this.panels[example];
   }
@@ -143,15 +160,18 @@ class AttentionView {
   drawExample(example) {
     const { data, position } = this.shown;
     const { label, where, tokens } = data.examples[example];
-    const { caption, strip, setTokens } = this.panel(example);
-    const before = tokens.length - data.tokens.length;
+    const { caption, strip, most, setTokens } = this.panel(example);
     // Most heads park spare weight on a prompt's first token, which would bleach all the others.
-    const fullColour = (weights) => Math.max(...weights.slice(before > 1 ? 1 : 0), 0.01);
+    const first = tokens.length > SHORT_PROMPT ? 1 : 0;
+    const fullColour = (weights) => Math.max(...weights.slice(first), 0.01);
 
-    const weights = this.weights(example, this.head, position).slice(0, before + position + 1);
+    const seen = tokens.length - data.from_end[position];
+    const weights = this.weights(example, this.head, position).slice(0, seen);
     const top = fullColour(weights);
-    const details = ` ${where} · full colour is ${fixed(top)} or more · first token ${fixed(weights[0])}`;
+    const parked = first ? ` · the prompt's first token takes ${fixed(weights[0])}` : "";
+    const details = ` ${where} · full colour is ${fixed(top)}${parked}`;
     caption.replaceChildren(`Label ${label}`, html("span", { class: "quiet" }, details));
+    most.replaceChildren("Most on", ...mostAttended(tokens, weights, first));
     setTokens(CircuitsVis.ColoredTokens, {
       tokens: tokens.slice(0, weights.length).map(asMarkup),
       values: weights.map(roundWeight),
@@ -183,7 +203,7 @@ class AttentionView {
       const row = Array(count + 1).fill(0);
       data.examples.forEach(({ tokens }, example) => {
         this.weights(example, this.head, position).forEach((weight, key) => {
-          row[Math.max(key - (tokens.length - count) + 1, 0)] += weight / data.examples.length;
+          row[data.from_end.indexOf(tokens.length - 1 - key) + 1] += weight / data.examples.length;
         });
       });
       return row.slice(earlier ? 0 : 1).map((weight) => roundWeight(Math.min(weight, 1)));

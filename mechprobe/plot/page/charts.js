@@ -62,7 +62,11 @@ function drawChart(chart, [low, high]) {
     ...(chart.ceiling === null ? [] : [rule(chart.ceiling, "ceiling")]),
     svg("text", { x: (left + right) / 2, y: height - 5 }, chart.x_label),
     svg("text", { transform: `translate(12 ${middle}) rotate(-90)` }, chart.y_label),
-    ...chart.series.map((series) => drawSeries(series, chart.layers, x, y)),
+    ...chart.series.map((series, index) => {
+      // A lone layer's points stand side by side, so that none hides another.
+      const aside = chart.layers.length === 1 ? 0.15 * (index - (chart.series.length - 1) / 2) : 0;
+      return drawSeries(series, chart.layers, (layer) => x(layer + aside), y);
+    }),
   );
   const key = chart.series.map(({ name, colour }) =>
     html("span", {}, html("i", { style: `background:${colour}` }), name),
