@@ -7,7 +7,7 @@ TransformerLens takes seconds.
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mechprobe import plot, tasks
+    from mechprobe import plot, tasks, toy
     from mechprobe.errors import MechprobeError
     from mechprobe.plot.report import report
     from mechprobe.probes.estimate import v_information
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from mechprobe.results.summary import hardest
     from mechprobe.tasks.read import read_tasks
     from mechprobe.tasks.task import ProbeTask
+    from mechprobe.toy.train import train_toy
 
 _HOMES = {
     "MechprobeError": "errors",
@@ -23,6 +24,7 @@ _HOMES = {
     "load_result": "results.store",
     "read_tasks": "tasks.read",
     "report": "plot.report",
+    "train_toy": "toy.train",
     "v_information": "probes.estimate",
 }
 
@@ -35,6 +37,8 @@ __all__ = [
     "read_tasks",
     "report",
     "tasks",
+    "toy",
+    "train_toy",
     "v_information",
 ]
 

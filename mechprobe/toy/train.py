@@ -1,0 +1,108 @@
+"""`train_toy`."""
+
+from collections.abc import Iterable
+
+import torch
+
+from mechprobe.errors import MechprobeError
+from mechprobe.progress import progress_bar
+from mechprobe.toy.fit import fit_stack
+from mechprobe.toy.recipe import Recipe, Schedule, whole_number
+from mechprobe.toy.trained import Toy, build_toy
+
+# A stack holds about this many activations in each pass. Larger ones are no faster.
+_ACTIVATIONS_PER_STACK = 2_000_000
+# One seed with more than this would need many gigabytes.
+_MOST_ACTIVATIONS = 500_000_000
+# Torch's generator ignores a seed's higher bits.
+_LAST_SEED = 2**32 - 1
+
+
+def train_toy(
+    n: int = 15,
+    *,
+    heads: int = 4,
+    d_mlp: int = 32,
+    seeds: Iterable[int] = (0,),
+    steps: int = 1000,
+    layers: int = 1,
+    d_model: int = 8,
+    d_head: int | None = None,
+    learning_rate: float = 1e-3,
+    schedule: Schedule = "constant",
+    progress: bool = False,
+) -> list[Toy]:
+    """Train one small transformer per seed to recall a random matrix: `[n + 1, i, j, M[i, j]]`.
+
+    A seed gives the same toy whichever seeds are trained with it, and the same matrix at every
+    size of model. Training runs on one CPU thread and leaves the global generator alone.
+
+    Args:
+        n: The matrix has `n * n` facts, and each has one of `n` answers.
+        heads: Attention heads per layer.
+        d_mlp: Hidden units of the feed-forward layer. With 0 there is none.
+        seeds: Each draws a matrix and the initial weights.
+        steps: Full-batch Adam steps. The default stops well before convergence.
+        layers: How many transformer blocks.
+        d_model: The width of the residual stream.
+        d_head: The width of a head. The default is `d_model / heads`.
+        learning_rate: Adam's, or with the cosine schedule its first value.
+        schedule: `constant`, or `cosine` to decay to 0.
+        progress: Show progress on standard error.
+    """
+    d_head = _share(d_model, heads) if d_head is None else d_head
+    recipe = Recipe(n, heads, d_mlp, layers, d_model, d_head, steps, learning_rate, schedule)
+    chosen, size = _check_seeds(seeds), _stack_size(recipe)
+    toys = []
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        progress_bar("Training toys", len(chosen) * recipe.steps, progress) as advance,
+    ):
+        for first in range(0, len(chosen), size):
+            stack = chosen[first : first + size]
+            generators = [torch.Generator().manual_seed(seed) for seed in stack]
+            facts = [recipe.draw_facts(generator) for generator in generators]
+            starts = [recipe.draw_weights(generator) for generator in generators]
+            trained = fit_stack(recipe, starts, torch.stack(facts), advance)
+            for seed, matrix, weights in zip(stack, facts, trained, strict=True):
+                if not all(weight.isfinite().all() for weight in weights.values()):
+                    raise MechprobeError(
+                        f"Training diverged at seed {seed}. Lower learning_rate from "
+                        f"{learning_rate}."
+                    )
+                toys.append(build_toy(recipe, seed, matrix, weights))
+    return toys
+
+
+def _share(d_model: int, heads: int) -> int:
+    d_head, left = divmod(whole_number("d_model", d_model, 2), whole_number("heads", heads, 1))
+    if left:
+        raise MechprobeError(
+            f"{heads} heads can't share d_model {d_model} evenly. "
+            "Choose heads that divide it, or set d_head."
+        )
+    return d_head
+
+
+def _check_seeds(seeds: Iterable[int]) -> list[int]:
+    if isinstance(seeds, str) or not isinstance(seeds, Iterable):
+        raise MechprobeError(f"seeds can't be {seeds!r}. Give a list, such as [0] or range(8).")
+    chosen = [whole_number("A seed", seed, 0) for seed in seeds]
+    if not chosen or len(set(chosen)) < len(chosen) or max(chosen) > _LAST_SEED:
+        raise MechprobeError(
+            f"seeds must hold one or more different numbers from 0 to {_LAST_SEED}. "
+            "Give a list, such as [0] or range(8)."
+        )
+    return chosen
+
+
+def _stack_size(recipe: Recipe) -> int:
+    block = 4 * recipe.d_model + 4 * recipe.heads * recipe.d_head + recipe.d_mlp
+    activations = recipe.n**2 * (recipe.layers * block + recipe.d_vocab)
+    if activations > _MOST_ACTIVATIONS:
+        raise MechprobeError(
+            f"n = {recipe.n} gives {recipe.n**2:,} facts, too many for one batch of a model of "
+            "this size. Lower n, or the model's widths."
+        )
+    return max(1, _ACTIVATIONS_PER_STACK // activations)
