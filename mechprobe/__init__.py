@@ -8,34 +8,69 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mechprobe import plot, tasks, toy
+    from mechprobe.activations.capture import capture
+    from mechprobe.activations.stored import load_activations
+    from mechprobe.controls.difference import compare
+    from mechprobe.edits.adapter import load_adapter
+    from mechprobe.edits.erase import Erase
+    from mechprobe.edits.hook import Hook
+    from mechprobe.edits.skip import Skip
     from mechprobe.errors import MechprobeError
+    from mechprobe.evaluate.accuracy import accuracy
+    from mechprobe.evaluate.repair import fit_adapter
+    from mechprobe.models.load import load_model
     from mechprobe.plot.report import report
     from mechprobe.probes.estimate import v_information
-    from mechprobe.results.store import load_result
+    from mechprobe.probing import probe
+    from mechprobe.results.store import load_result, save_result
     from mechprobe.results.summary import hardest
     from mechprobe.tasks.read import read_tasks
     from mechprobe.tasks.task import ProbeTask
     from mechprobe.toy.train import train_toy
 
 _HOMES = {
+    "Erase": "edits.erase",
+    "Hook": "edits.hook",
     "MechprobeError": "errors",
     "ProbeTask": "tasks.task",
+    "Skip": "edits.skip",
+    "accuracy": "evaluate.accuracy",
+    "capture": "activations.capture",
+    "compare": "controls.difference",
+    "fit_adapter": "evaluate.repair",
     "hardest": "results.summary",
+    "load_activations": "activations.stored",
+    "load_adapter": "edits.adapter",
+    "load_model": "models.load",
     "load_result": "results.store",
+    "probe": "probing",
     "read_tasks": "tasks.read",
     "report": "plot.report",
+    "save_result": "results.store",
     "train_toy": "toy.train",
     "v_information": "probes.estimate",
 }
 
 __all__ = [
+    "Erase",
+    "Hook",
     "MechprobeError",
     "ProbeTask",
+    "Skip",
+    "accuracy",
+    "capture",
+    "compare",
+    "fit_adapter",
     "hardest",
+    "load_activations",
+    "load_adapter",
+    "load_model",
     "load_result",
     "plot",
+    "probe",
     "read_tasks",
     "report",
+    "save_result",
     "tasks",
     "toy",
     "train_toy",

@@ -2,6 +2,9 @@ from pathlib import Path
 
 import pytest
 
+import mechprobe as mp
+from mechprobe.files import write_csv
+
 
 @pytest.fixture(scope="session")
 def shared_data():
@@ -9,3 +12,48 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("needs the papers' real data, which is not part of this project")
     return folder
+
+
+@pytest.fixture(scope="session")
+def llama_folder(tmp_path_factory):
+    from tests.checkpoints import save_checkpoint
+
+    return save_checkpoint(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture(scope="session")
+def llama(llama_folder):
+    return mp.load_model(llama_folder, device="cpu")
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return mp.load_model(device="cpu")
+
+
+@pytest.fixture(scope="session")
+def task():
+    colours = ["red", "green", "blue"] * 12
+    evidence = [
+        f"The note {i} says {'that ' * (i % 5)}the door was painted {colour}."
+        for i, colour in enumerate(colours)
+    ]
+    return mp.ProbeTask(
+        "What is the colour of the door?",
+        evidence,
+        colours,
+        name="door",
+        answers=colours,
+        entities=["colour", "door"],
+    )
+
+
+@pytest.fixture
+def task_file(task, tmp_path):
+    path = tmp_path / "door.csv"
+    rows = [
+        (task.name, task.question, passage, label, label, "|".join(task.entities))
+        for passage, label in zip(task.evidence, task.labels, strict=True)
+    ]
+    write_csv(path, ["task", "question", "evidence", "label", "answer", "entities"], rows)
+    return path

@@ -21,7 +21,7 @@ MEASURES = ("bits", "low", "high", "accuracy", "p_value")
 SIGNIFICANCE_LEVEL = 0.05
 
 # netCDF attributes are flat, so these hold JSON. `attribute` decodes them.
-_JSON_ATTRIBUTES = ("edits", "erasure", "versions", "warnings")
+_JSON_ATTRIBUTES = ("edits", "erasure", "sides", "versions", "warnings")
 _LIBRARIES = ("mechprobe", "torch", "transformer-lens", "transformers", "numpy", "xarray")
 
 
@@ -38,6 +38,7 @@ def build_result(
     rows: Sequence[int] | None,
     excerpts: Sequence[str],
     attributes: Mapping[str, Any],
+    positions: Sequence[int] | None = None,
 ) -> xr.Dataset:
     """Name the axes of an estimate. Without groups, each example is a group of its own."""
     examples = range(len(labels))
@@ -48,7 +49,7 @@ def build_result(
         coords={
             "site": _texts(sites),
             "layer": np.asarray(layers, dtype=np.int64),
-            "position": np.arange(len(tokens)),
+            "position": np.asarray(positions or range(len(tokens)), dtype=np.int64),
             "token": ("position", _texts(tokens)),
             "role": ("position", _texts(roles)),
             "example": np.asarray(examples),

@@ -53,7 +53,9 @@ def save_cells(result: xr.Dataset, path: PathLike) -> None:
     for control in result.coords["control"].values if "control" in result.coords else ():
         columns[f"{control}_bits"] = result.control_bits.sel(control=control)
     numbers = [column.transpose(*CELL).values.ravel().tolist() for column in columns.values()]
-    positions = zip(*(result[c].values.tolist() for c in ("position", "token", "role")), strict=True)
+    positions = zip(
+        *(result[c].values.tolist() for c in ("position", "token", "role")), strict=True
+    )
     cells = itertools.product(result.site.values.tolist(), result.layer.values.tolist(), positions)
     rows = (
         (site, layer, *position, *values, FORMAT_VERSION)

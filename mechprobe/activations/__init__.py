@@ -1,0 +1,1 @@
+"""Activations: captured from a model, or opened from a file."""

@@ -1,0 +1,1 @@
+"""Can the map be believed? Baselines, paired differences and erasure."""

@@ -1,0 +1,1 @@
+"""Interventions as values, which become hooks for the length of one call."""

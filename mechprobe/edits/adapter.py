@@ -1,0 +1,127 @@
+"""`Adapter`: a small trained correction to the residual stream."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn.functional import layer_norm
+
+from mechprobe.edits.edit import Binding, Edit, Edited, Stream, check_site
+from mechprobe.edits.positions import Where, as_where, only_at, touched, where_text
+from mechprobe.errors import MechprobeError
+from mechprobe.files import PathLike
+from mechprobe.models.model import Hooks
+from mechprobe.probes.splits import generator
+from mechprobe.prompts.batches import Batch
+from mechprobe.sites import hook_name
+from mechprobe.tasks.task import Task
+from mechprobe.tensors import Tensors, load_tensors, save_tensors
+
+FORMAT_VERSION = 1
+
+
+def adapt(
+    x: Float[Tensor, "*batch token d_model"],
+    w_in: Float[Tensor, "*#batch d_model hidden"],
+    b_in: Float[Tensor, "*#rows hidden"],
+    w_out: Float[Tensor, "*#batch hidden d_model"],
+    b_out: Float[Tensor, "*#rows d_model"],
+) -> Float[Tensor, "*batch token d_model"]:
+    """What an adapter computes. Leading axes broadcast, so that many can be trained as one."""
+    return x + torch.relu(layer_norm(x, x.shape[-1:]) @ w_in + b_in) @ w_out + b_out
+
+
+@torch.inference_mode(False)
+def initial_weights(d_model: int, hidden: int, seed: int) -> list[Float[Tensor, "..."]]:
+    """Weights in `adapt`'s order, with an output of zero: training starts from no change."""
+    drawn = generator(seed, "adapter").normal(0, d_model**-0.5, (d_model, hidden))
+    zeros = (torch.zeros(shape) for shape in (hidden, (hidden, d_model), d_model))
+    return [torch.from_numpy(drawn).float(), *zeros]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Adapter(Edit):
+    """Adds `relu(layer_norm(x) @ w_in + b_in) @ w_out + b_out` to one layer's `resid_post`.
+
+    `fit_adapter` makes one. `training` records how, and `scores` holds the answer accuracy
+    `before` and `after`, on a count of `examples` that were `held_out` or not.
+    """
+
+    layer: int
+    w_in: Float[Tensor, "d_model hidden"]
+    b_in: Float[Tensor, " hidden"]
+    w_out: Float[Tensor, "hidden d_model"]
+    b_out: Float[Tensor, " d_model"]
+    _: KW_ONLY
+    positions: Where = None
+    training: Mapping[str, Any] = field(default_factory=dict)
+    scores: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def weights(self) -> Tensors:
+        """The four tensors, by name."""
+        return {name: getattr(self, name) for name in ("w_in", "b_in", "w_out", "b_out")}
+
+    def save(self, path: PathLike) -> None:
+        """Write a safetensors file, which `load_adapter` reads."""
+        details = {"layer": self.layer, "positions": self.positions}
+        details |= {"training": dict(self.training), "scores": dict(self.scores)}
+        save_tensors(path, "adapter", FORMAT_VERSION, self.weights, details)
+
+    def describe(self) -> dict[str, Any]:
+        numbers = torch.cat([weight.detach().cpu().flatten() for weight in self.weights.values()])
+        return {
+            "name": f"adapter after layer {self.layer}{where_text(self.positions)}",
+            "kind": "adapter",
+            "layer": self.layer,
+            "positions": self.positions,
+            "hidden": len(self.b_in),
+            "weights": hashlib.sha256(numbers.double().numpy().tobytes()).hexdigest(),
+        }
+
+    def check(self, cfg: Any) -> None:
+        check_site(cfg, "resid_post", [self.layer])
+        if len(self.b_out) != cfg.d_model:
+            raise MechprobeError(
+                f"The adapter is {len(self.b_out)} wide, and {cfg.model_name} is {cfg.d_model}. "
+                "Fit an adapter on this model."
+            )
+
+    def fitted_on(self, task: Task) -> frozenset[int]:
+        same = self.training.get("task_digest") == task.digest()
+        return frozenset(self.training["examples"] if same else ())
+
+    def bind(self, edited: Edited) -> Binding:
+        def hooks(batch: Batch) -> Hooks:
+            return [
+                (hook_name("resid_post", self.layer), lambda x, hook: self.on(x, edited, batch))
+            ]
+
+        return hooks
+
+    def on(self, stream: Stream, edited: Edited, batch: Batch) -> Stream:
+        """The stream of a batch, adapted in at least float32."""
+        x = stream.to(torch.promote_types(stream.dtype, torch.float32))
+        adapted = adapt(x, *(weight.to(x) for weight in self.weights.values()))
+        return only_at(touched(self.positions, edited.prompts.width, batch), adapted, stream)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Adapter) and self.describe() == other.describe()
+
+    def __hash__(self) -> int:
+        return hash(json.dumps(self.describe()))
+
+    def __repr__(self) -> str:
+        return f"Adapter(layer={self.layer}, hidden={len(self.b_in)}, scores={dict(self.scores)})"
+
+
+def load_adapter(path: PathLike) -> Adapter:
+    """Open an adapter that `save` wrote."""
+    tensors, details = load_tensors(path, "adapter", FORMAT_VERSION)
+    weights = {name: tensor.clone() for name, tensor in tensors.items()}
+    return Adapter(**weights | details | {"positions": as_where(details["positions"])})

@@ -1,0 +1,145 @@
+"""What every edit is, and a model under edits."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from mechprobe.errors import MechprobeError
+from mechprobe.models.model import Cache, Hooks, Model
+from mechprobe.prompts.batches import Batch, Batching, for_each_batch
+from mechprobe.prompts.encode import Prompts
+from mechprobe.sites import check_range, format_indices
+from mechprobe.tasks.task import Task
+
+Stream = Float[Tensor, "batch token d_model"]
+Binding = Callable[[Batch], Hooks]
+
+
+class Edit(ABC):
+    """A frozen, hashable intervention."""
+
+    # False where `describe` can't tell all that the edit does: its runs are never reused, and it
+    # is never shown padding.
+    keyable: ClassVar[bool] = True
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """All that affects the edit, as JSON, with a readable `name`."""
+
+    @abstractmethod
+    def check(self, cfg: Any) -> None:
+        """Refuse a model, given by its configuration, that lacks what the edit acts on."""
+
+    @abstractmethod
+    def bind(self, edited: "Edited") -> Binding:
+        """Fit whatever needs fitting, and return the maker of each batch's hooks."""
+
+    def fitted_on(self, task: Task) -> frozenset[int]:
+        """The examples whose labels or answers the edit is fitted to."""
+        return frozenset()
+
+
+@dataclass(frozen=True)
+class Edited:
+    """A model under edits, on one task's prompts."""
+
+    model: Model
+    prompts: Prompts
+    batching: Batching
+    bindings: tuple[Binding, ...] = ()
+
+    def under(self, binding: Binding) -> "Edited":
+        """The same, with one more edit after the others."""
+        return dataclasses.replace(self, bindings=(*self.bindings, binding))
+
+    def hooks(self, batch: Batch) -> Hooks:
+        """The edits' hooks for a batch, in order."""
+        return [hook for binding in self.bindings for hook in binding(batch)]
+
+    def run(
+        self,
+        batch: Batch,
+        watchers: Hooks = (),
+        *,
+        entering: tuple[int, Stream] | None = None,
+        stop: int | None = None,
+        cache: Cache | None = None,
+    ) -> Stream:
+        """Run a batch, from its tokens or from the stream `entering` a layer.
+
+        `watchers` see what the edits leave. A batch that is padded on the left needs a `cache`.
+        """
+        start, inputs = entering or (None, batch.tokens)
+        hooks = [*self.hooks(batch), *watchers]
+        return self.model.run(inputs, hooks, start=start, stop=stop, cache=cache, mask=batch.mask)
+
+    def logits(
+        self, stream: Stream, batch: Batch, scored: Bool[Tensor, "batch token"]
+    ) -> Float[Tensor, "scored d_vocab"]:
+        """The head at the scored tokens alone, row after row, under any edits that act on it."""
+        tensors = (batch.tokens, batch.mask, batch.index, batch.position)
+        alone = Batch(batch.examples, *(tensor[scored][:, None] for tensor in tensors))
+        return self.model.logits(stream[scored.to(stream.device)][:, None], self.hooks(alone))[:, 0]
+
+    def each_batch(
+        self,
+        description: str,
+        work: Callable[[list[int]], None],
+        examples: Iterable[int] | None = None,
+        scale: int = 1,
+    ) -> None:
+        """Call `work` on batches of these examples, or of all."""
+        chosen = range(len(self.prompts.task)) if examples is None else examples
+        for_each_batch(self.prompts, chosen, self.batching, description, work, scale=scale)
+
+
+def as_edits(edits: Edit | Iterable[Edit] | None, cfg: Any) -> tuple[Edit, ...]:
+    """One edit or several, each checked against the model's configuration."""
+    several = isinstance(edits, Iterable) and not isinstance(edits, str)
+    listed: tuple[Any, ...] = tuple(edits) if several else () if edits is None else (edits,)  # type: ignore[arg-type]
+    for edit in listed:
+        if not isinstance(edit, Edit):
+            raise MechprobeError(
+                f"{edit!r} is not an edit. Give a Skip, an Erase or an adapter, or wrap your own "
+                "function in a Hook."
+            )
+        edit.check(cfg)
+    return listed
+
+
+@torch.no_grad()
+def apply_edits(
+    model: Model, prompts: Prompts, edits: Sequence[Edit], batch_size: int | None, progress: bool
+) -> Edited:
+    """Bind the edits in order, so that each is fitted under those before it."""
+    pad = all(edit.keyable for edit in edits)
+    edited = Edited(model, prompts, Batching(model.device, batch_size, pad, progress))
+    for edit in edits:
+        edited = edited.under(edit.bind(edited))
+    return edited
+
+
+def unseen(task: Task, edits: Iterable[Edit]) -> list[int]:
+    """The examples that none of the edits is fitted to."""
+    seen = frozenset[int]().union(*(edit.fitted_on(task) for edit in edits))
+    return [example for example in range(len(task)) if example not in seen]
+
+
+def check_site(cfg: Any, site: str, layers: Iterable[int] | None) -> None:
+    """Refuse a site or layer that the model lacks."""
+    if site == "mlp_out" and cfg.attn_only:
+        raise MechprobeError(
+            f"{cfg.model_name} has no MLP, so it has no mlp_out. Choose attn_out or resid_post."
+        )
+    check_range("layer", layers or (), cfg.n_layers, cfg.model_name)
+
+
+def layers_text(layers: Iterable[int] | None) -> str:
+    """Layers as they stand in an edit's name."""
+    return "all layers" if layers is None else format_indices(layers)

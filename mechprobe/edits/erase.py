@@ -1,0 +1,86 @@
+"""`Erase`: remove the label's linear subspace."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from mechprobe.edits.edit import Binding, Edit, Edited, check_site, layers_text
+from mechprobe.edits.leace import erasing, fit_erasers
+from mechprobe.edits.positions import Where, WhereLike, as_where, where_text
+from mechprobe.errors import MechprobeError
+from mechprobe.probes.splits import check_labels, holdout
+from mechprobe.sites import SITES, as_indices, choose
+from mechprobe.tasks.task import Task
+
+
+@dataclass(frozen=True, init=False)
+class Erase(Edit):
+    """Remove what a linear probe could read of the label, with LEACE.
+
+    The erasers are fitted on half of the task that the edit is used with. `probe` and `accuracy`
+    then score the other half alone.
+
+    Args:
+        site: Where to erase.
+        layers: A number, several, or text such as `"10-14"`. The default is every layer.
+        positions: `"question"`, `"last"`, or numbers on a result's `position` axis. The default
+            is every token. Each question position has its own eraser, and other tokens share one.
+        onward: Erase in all later layers too, since they can read the evidence again.
+        seed: Fixes the halves.
+    """
+
+    site: str
+    layers: tuple[int, ...] | None
+    positions: Where
+    onward: bool
+    seed: int
+
+    def __init__(
+        self,
+        site: str = "resid_post",
+        layers: int | str | Iterable[int] | None = None,
+        *,
+        positions: WhereLike = None,
+        onward: bool = False,
+        seed: int = 0,
+    ) -> None:
+        vars(self).update(
+            site=choose("The site to erase", site, SITES),
+            layers=None if layers is None else tuple(sorted(as_indices("layers", layers))),
+            positions=as_where(positions),
+            onward=bool(onward),
+            seed=as_indices("seed", [seed])[0],
+        )
+
+    def held_out(self, task: Task) -> list[int]:
+        """The examples that the erasers are not fitted on."""
+        check_labels(task.labels, task.groups)
+        test = holdout(task.labels, task.groups, self.seed, fraction=0.5)[1].tolist()
+        half = task.select(test)
+        try:
+            check_labels(half.labels, half.groups)
+        except MechprobeError as error:
+            raise MechprobeError(
+                f'Erasure is fitted on one half of "{task.name}" and scored on the other. '
+                f"In that half: {error}"
+            ) from None
+        return test
+
+    def fitted_on(self, task: Task) -> frozenset[int]:
+        return frozenset(range(len(task))).difference(self.held_out(task))
+
+    def describe(self) -> dict[str, Any]:
+        layers = layers_text(self.layers) + " onward" * self.onward
+        name = f"erase {self.site} {layers}{where_text(self.positions)}"
+        return {"name": name, "kind": "erase"} | asdict(self)
+
+    def check(self, cfg: Any) -> None:
+        check_site(cfg, self.site, self.layers)
+
+    def bind(self, edited: Edited) -> Binding:
+        depth = edited.model.cfg.n_layers
+        layers = self.layers or range(depth)
+        chain = range(min(layers), depth) if self.onward else layers
+        train = sorted(self.fitted_on(edited.prompts.task))
+        (erasers,) = fit_erasers(edited, self.site, [chain], self.positions, train)
+        return erasing(self.site, erasers)

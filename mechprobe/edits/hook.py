@@ -1,0 +1,107 @@
+"""`Hook`: the user's own function, as an edit."""
+
+import difflib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from jaxtyping import Shaped
+from torch import Tensor
+
+from mechprobe.edits.edit import Binding, Edit, Edited
+from mechprobe.edits.positions import Where, WhereLike, as_where, only_at, touched
+from mechprobe.errors import MechprobeError
+from mechprobe.models.model import Hooks
+from mechprobe.prompts.batches import Batch, make_batch
+
+Activation = Shaped[Tensor, "batch ..."]
+
+
+@dataclass(frozen=True, init=False)
+class Hook(Edit):
+    """Run `fn(activation, hook)` at a TransformerLens hook point.
+
+    `fn` returns a tensor of the same shape, or changes the activation in place. It never sees
+    padding, so `activation[:, -1]` is every prompt's last token. While a reply is decoded, it sees
+    one new token at a time.
+
+    Args:
+        point: A name such as `blocks.3.hook_resid_post`.
+        fn: The function.
+        name: What results call this edit.
+        positions: Keep the change only at `"question"`, `"last"`, or numbers on a result's
+            `position` axis. The default is every token.
+    """
+
+    keyable: ClassVar[bool] = False
+
+    point: str
+    fn: Callable[..., Any]
+    name: str
+    positions: Where
+
+    def __init__(
+        self, point: str, fn: Callable[..., Any], name: str = "", *, positions: WhereLike = None
+    ) -> None:
+        if not isinstance(point, str) or not callable(fn):
+            raise MechprobeError(
+                'Hook takes a hook point and a function: Hook("blocks.3.hook_resid_post", fn).'
+            )
+        name = str(name or f"{getattr(fn, '__name__', 'hook')} at {point}")
+        vars(self).update(point=point, fn=fn, name=name, positions=as_where(positions))
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": self.name, "kind": "hook", "point": self.point, "positions": self.positions}
+
+    def check(self, cfg: Any) -> None:
+        """Only the model itself knows its hook points, so `bind` checks."""
+
+    def bind(self, edited: Edited) -> Binding:
+        self._check_fires(edited)
+
+        def hooks(batch: Batch) -> Hooks:
+            def edit(activation: Activation, hook: Any) -> Activation:
+                if self.positions is None:
+                    return self._call(activation, hook)
+                axis = 2 if self.point.endswith(("hook_pattern", "hook_attn_scores")) else 1
+                new = self._call(activation.clone(), hook).movedim(axis, 1)
+                chosen = touched(self.positions, edited.prompts.width, batch)
+                # Keys also cover the tokens in the cache, which come first.
+                covered = chosen.new_zeros(new.shape[:2])
+                covered[:, -chosen.shape[1] :] = chosen
+                return only_at(covered, new, activation.movedim(axis, 1)).movedim(1, axis)
+
+            return [(self.point, edit)]
+
+        return hooks
+
+    def _call(self, activation: Activation, hook: Any) -> Activation:
+        output = self.fn(activation, hook=hook)
+        if output is None:
+            return activation
+        if not isinstance(output, Tensor) or output.shape != activation.shape:
+            got = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
+            raise MechprobeError(
+                f'The hook "{self.name}" returned {got}. Return None, or a tensor shaped like '
+                f"the activation: {tuple(activation.shape)}."
+            )
+        return output
+
+    def _check_fires(self, edited: Edited) -> None:
+        model = edited.model
+        if self.point not in model.hooked.hook_dict:
+            near = difflib.get_close_matches(self.point, model.hooked.hook_dict, n=1)
+            raise MechprobeError(
+                f"{model.name} has no hook point {self.point!r}. "
+                + (f"Did you mean {near[0]!r}? " if near else "")
+                + "model.hooked.hook_dict lists them."
+            )
+        fired = []
+        hooks = [(self.point, lambda activation, hook: fired.append(True))]
+        model.logits(model.run(make_batch(edited.prompts, [0]).tokens[:, :2], hooks), hooks)
+        if not fired:
+            raise MechprobeError(
+                f"{self.point} never fires in {model.name}, so the hook would do nothing. Choose "
+                "another, or switch it on, as model.hooked.set_use_attn_result(True) does for "
+                "hook_result."
+            )

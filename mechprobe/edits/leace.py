@@ -1,0 +1,172 @@
+"""Fitting LEACE erasers (Belrose et al. 2023) inside a model, each under those before it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from concept_erasure import LeaceFitter
+from fancy_einsum import einsum
+from jaxtyping import Float
+from torch import Tensor
+
+from mechprobe.edits.edit import Binding, Edited, Stream
+from mechprobe.edits.positions import Where, only_at, question_positions, touched
+from mechprobe.models.model import Cache, Hooks, fork
+from mechprobe.probes.splits import encode
+from mechprobe.progress import progress_bar
+from mechprobe.prompts.batches import Batch, make_batch
+from mechprobe.sites import hook_name
+
+Amounts = Float[Tensor, "batch token rank"]
+
+
+@dataclass(frozen=True)
+class Eraser:
+    """One layer's erasers: a slot per question position, and a last one for all other tokens.
+
+    A token loses `readers @ (x - centres)` along the orthonormal `directions`.
+    """
+
+    positions: Where
+    centres: Float[Tensor, "slot d_model"]
+    readers: Float[Tensor, "slot rank d_model"]
+    directions: Float[Tensor, "slot rank d_model"]
+
+    def amounts(self, x: Stream, batch: Batch) -> Amounts:
+        """How far each token has to move along each direction."""
+        centres, readers = (self._per_token(t, batch, x) for t in (self.centres, self.readers))
+        return einsum("batch token d, batch token rank d -> batch token rank", x - centres, readers)
+
+    def move(self, x: Stream, batch: Batch, amounts: Amounts) -> Stream:
+        """Take these amounts away from the chosen tokens."""
+        directions = self._per_token(self.directions, batch, x)
+        change = einsum(
+            "batch token rank, batch token rank d -> batch token d", amounts, directions
+        )
+        return only_at(touched(self.positions, len(self.centres) - 1, batch), x - change, x)
+
+    def _per_token(
+        self, slots: Float[Tensor, "slot *rest"], batch: Batch, x: Stream
+    ) -> Float[Tensor, "batch token *rest"]:
+        other = len(slots) - 1
+        chosen = batch.position.where(batch.position >= 0, other).clamp(max=other)
+        return slots.to(x.device)[chosen.to(x.device)]
+
+
+def erasing(
+    site: str,
+    erasers: dict[int, Eraser],
+    measure: Callable[[Eraser, Stream, Batch], Amounts] = Eraser.amounts,
+) -> Binding:
+    """Hooks that move each layer's activations by the amounts that `measure` gives."""
+
+    def erase(eraser: Eraser, batch: Batch, x: Stream, hook: Any) -> Stream:
+        return eraser.move(x, batch, measure(eraser, x, batch))
+
+    def hooks(batch: Batch) -> Hooks:
+        return [(hook_name(site, layer), partial(erase, e, batch)) for layer, e in erasers.items()]
+
+    return hooks
+
+
+def split_point(edited: Edited, positions: Where, batch: Batch) -> int:
+    """How many columns of a left-padded batch erasure can't reach, so that runs can share them."""
+    shared = positions is not None and edited.batching.pad
+    return batch.tokens.shape[1] - edited.prompts.width if shared else 0
+
+
+def fit_erasers(
+    edited: Edited,
+    site: str,
+    chains: Sequence[Sequence[int]],
+    positions: Where,
+    train: Sequence[int],
+) -> list[dict[int, Eraser]]:
+    """For each chain of layers, erasers that are each fitted with the chain's earlier ones on.
+
+    The training examples pass through the model together, a layer at a time. The chains share the
+    evidence where they don't touch it, and everything before their first layer.
+    """
+    model, last = edited.model, max(map(max, chains))
+    leads: list[Batch] = []
+    tails: list[Batch] = []
+    lead_streams: list[Stream] = []
+    intact: list[Stream] = []
+
+    def embed(examples: list[int]) -> None:
+        batch = make_batch(edited.prompts, examples, left=True)
+        stream = edited.run(batch, stop=0, cache=model.new_cache(len(examples)))
+        cut = split_point(edited, positions, batch)
+        leads.append(batch.columns(slice(cut)))
+        tails.append(batch.columns(slice(cut, None)))
+        lead_streams.append(stream[:, :cut])
+        intact.append(stream[:, cut:])
+
+    def step(under: Edited, layer: int, streams: list[Stream], caches: list[Cache]) -> list[Stream]:
+        return [
+            under.run(tail, entering=(layer, stream), stop=layer + 1, cache=fork(cache))
+            for tail, stream, cache in zip(tails, streams, caches, strict=True)
+        ]
+
+    edited.each_batch("Embedding", embed, train)
+    fitted: list[dict[int, Eraser]] = [{} for _ in chains]
+    streams: dict[int, list[Stream]] = {}
+    with progress_bar("Fitting erasers", last + 1, edited.batching.progress) as advance:
+        for layer in range(last + 1):
+            caches = [model.new_cache(len(lead.examples)) for lead in leads]
+            for i, (lead, cache) in enumerate(zip(leads, caches, strict=True)):
+                if lead.tokens.shape[1]:
+                    entering = (layer, lead_streams[i])
+                    lead_streams[i] = edited.run(
+                        lead, entering=entering, stop=layer + 1, cache=cache
+                    )
+            for c, chain in enumerate(chains):
+                under, before = edited, streams.pop(c, intact)
+                if layer in chain:
+                    seen: list[Stream] = []
+                    step(edited.under(_recording(site, layer, seen)), layer, before, caches)
+                    fitted[c][layer] = _fit(edited, positions, tails, seen)
+                    under = edited.under(erasing(site, {layer: fitted[c][layer]}))
+                if min(chain) <= layer < max(chain):
+                    streams[c] = step(under, layer, before, caches)
+            if layer < max(map(min, chains)):
+                intact = step(edited, layer, intact, caches)
+            advance(1)
+    return fitted
+
+
+def _recording(site: str, layer: int, seen: list[Stream]) -> Binding:
+    return lambda batch: [(hook_name(site, layer), lambda x, hook: seen.append(x.clone()))]
+
+
+def _fit(edited: Edited, positions: Where, batches: list[Batch], seen: list[Stream]) -> Eraser:
+    width, device, d_model = edited.prompts.width, seen[0].device, seen[0].shape[-1]
+    codes, names = encode("labels", edited.prompts.task.labels)
+    # The last label's column follows from the others.
+    one_hot = torch.eye(len(names), device=device)[torch.from_numpy(codes), :-1]
+    rank, dtype = min(len(names) - 1, d_model), torch.promote_types(seen[0].dtype, torch.float32)
+    centres = torch.zeros(width + 1, d_model, dtype=dtype, device=device)
+    readers, directions = centres.new_zeros(2, width + 1, rank, d_model)
+    for slot in [*question_positions(positions, width), *([width] if positions is None else [])]:
+        # The default tolerance leaves weak signals in, and the trace constraint undoes erasure.
+        fitter = LeaceFitter(
+            d_model,
+            len(names) - 1,
+            constrain_cov_trace=False,
+            svd_tol=1e-6,
+            device=device,
+            dtype=torch.float64,
+        )
+        for batch, x in zip(batches, seen, strict=True):
+            chosen = batch.mask & (batch.position < 0 if slot == width else batch.position == slot)
+            if chosen.any():
+                examples = torch.tensor(batch.examples)[chosen.nonzero()[:, 0]]
+                fitter.update(x[chosen.to(device)], one_hot[examples])
+        rounding = (8 * torch.finfo(dtype).eps) ** 2 * fitter.mean_x.square().sum() * fitter.n
+        if fitter.sigma_xx_.trace() > rounding:  # A constant holds nothing to erase.
+            basis, mixing = torch.linalg.qr(fitter.eraser.proj_left)
+            centres[slot], directions[slot] = fitter.mean_x, basis.T
+            readers[slot] = mixing @ fitter.eraser.proj_right
+    return Eraser(positions, centres, readers, directions)

@@ -1,0 +1,80 @@
+"""Scored replies, and their shares with intervals."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import NormalDist
+
+import pandas as pd
+
+from mechprobe.files import PathLike, write_csv
+
+FORMAT_VERSION = 1
+
+_Z = NormalDist().inv_cdf(0.975)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Accuracy:
+    """How a model answered. `float()` gives the share of replies that follow the evidence.
+
+    `replies` has a row per scored example. Its `follows` and `true` are 1 where the reply names the
+    passage's answer or the real-world one, 0 where it doesn't, and NaN where the task gives none.
+    """
+
+    replies: pd.DataFrame
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        """Per label: the count of `examples`, and `follows` and `true` with 95% intervals."""
+        rows = {label: _shares(same) for label, same in self.replies.groupby("label", sort=False)}
+        return pd.DataFrame.from_dict(rows, orient="index").rename_axis("label")
+
+    @cached_property
+    def overall(self) -> dict[str, float]:
+        """The same, over all labels."""
+        return _shares(self.replies)
+
+    def save(self, path: PathLike) -> None:
+        """Write the replies as CSV."""
+        save_table(self.replies, path)
+
+    def __float__(self) -> float:
+        return float(self.replies["follows"].mean())
+
+    def __repr__(self) -> str:
+        table = self.table.dropna(axis="columns", how="all").to_string(float_format="%.3f")
+        return f"Accuracy: {float(self):.3f} of {len(self.replies)} follow the evidence\n{table}"
+
+
+def save_table(table: pd.DataFrame, path: PathLike) -> None:
+    """Write a table of replies or shares, with missing values left empty."""
+    cells = table.astype(object).where(table.notna(), "").assign(format_version=FORMAT_VERSION)
+    write_csv(path, list(cells.columns), cells.itertuples(index=False))
+
+
+def _shares(replies: pd.DataFrame) -> dict[str, float]:
+    # Over several tasks, it is the facts that were sampled.
+    units = "task" if replies["task"].nunique() > 1 else "group"
+    shares: dict[str, float] = {"examples": len(replies)}
+    for name in ("follows", "true"):
+        scored = replies.dropna(subset=name)
+        low, high = _wilson(scored[name], scored[units])
+        shares |= {name: float(scored[name].mean()), f"{name}_low": low, f"{name}_high": high}
+    return shares
+
+
+def _wilson(hits: pd.Series, units: pd.Series) -> tuple[float, float]:
+    """Wilson's interval, counting examples that move together within a unit as fewer."""
+    share, count = float(hits.mean()), units.nunique()
+    if count < 2:
+        return math.nan, math.nan
+    spread = float(((hits - share).groupby(units).sum() ** 2).sum())
+    n = float(len(hits))
+    if share in (0, 1):
+        n = count
+    elif spread:
+        n = min(n, share * (1 - share) * n**2 / spread)
+    margin = _Z * math.sqrt(n * share * (1 - share) + _Z**2 / 4)
+    low, high = ((n * share + _Z**2 / 2 + sign * margin) / (n + _Z**2) for sign in (-1, 1))
+    return max(low, 0.0), min(high, 1.0)

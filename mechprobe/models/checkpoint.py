@@ -1,0 +1,102 @@
+"""What can be known of a model without reading its weights into memory."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformer_lens import HookedTransformerConfig
+from transformer_lens.loading_from_pretrained import get_official_model_name
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from mechprobe.errors import MechprobeError
+from mechprobe.files import PathLike
+from mechprobe.models.architectures import hooked_config
+from mechprobe.models.devices import pick_device, pick_dtype
+from mechprobe.models.hub import explained, revision_of
+
+# TransformerLens still knows these by the names that they had before the hub gave them owners.
+_OWNERS = dict.fromkeys(("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl"), "openai-community")
+_OWNERS["distilgpt2"] = "distilbert"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A Hugging Face checkpoint, with the device and dtype that it will run in (in `cfg`)."""
+
+    name: str
+    revision: str
+    cfg: HookedTransformerConfig
+    tokenizer: Any
+    parameters: int
+    stop_ids: frozenset[int]
+
+    def load_reference(self) -> Any:
+        """Hugging Face's own model, on the CPU."""
+        with explained(self.name):
+            reference, loading = AutoModelForCausalLM.from_pretrained(
+                self.name,
+                dtype=self.cfg.dtype,
+                output_loading_info=True,
+                **_pinned(self.name, self.revision),
+            )
+        if missing := sorted(loading["missing_keys"]):
+            raise MechprobeError(
+                f"{self.name} lacks {len(missing)} of its weights, such as {missing[0]}, and they "
+                "would be random. Give a whole causal language model."
+            )
+        return reference.eval()
+
+
+def open_checkpoint(
+    source: PathLike,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    gpus: int = 1,
+    revision: str | None = None,
+) -> Checkpoint:
+    """Read a checkpoint's configuration and tokenizer, and refuse one that we can't run."""
+    name = _full_name(os.fspath(source))
+    chosen_device = pick_device(device, gpus)
+    with explained(name):
+        revision = revision_of(name, revision)
+        config = AutoConfig.from_pretrained(name, **_pinned(name, revision))
+        cfg = hooked_config(name, config)
+        with torch.device("meta"):
+            parameters = AutoModelForCausalLM.from_config(config).num_parameters()
+        tokenizer = AutoTokenizer.from_pretrained(name, **_pinned(name, revision))
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise MechprobeError(f"{name} has no tokenizer. Save one there with save_pretrained.")
+    cfg.dtype = pick_dtype(dtype, chosen_device, parameters)
+    cfg.device, cfg.n_devices = str(chosen_device), gpus
+    stops = [tokenizer.eos_token_id]
+    with suppress(OSError):  # Many checkpoints have no generation settings.
+        ends = GenerationConfig.from_pretrained(name, **_pinned(name, revision)).eos_token_id
+        stops += ends if isinstance(ends, list) else [ends]
+    stop_ids = frozenset(stop for stop in stops if stop is not None)
+    return Checkpoint(name, revision, cfg, tokenizer, parameters, stop_ids)
+
+
+def _full_name(name: str) -> str:
+    path = Path(name).expanduser()
+    if name and path.is_dir():
+        if not (path / "config.json").is_file():
+            raise MechprobeError(
+                f"The folder {name} has no config.json. Give the folder that save_pretrained wrote."
+            )
+        return str(path)
+    if not name or path.is_absolute() or name.startswith(".") or path.exists():
+        raise MechprobeError(
+            f"The model {name!r} is not a folder. Give a checkpoint's folder, or a hub id."
+        )
+    if "/" not in name:
+        with suppress(ValueError):
+            name = get_official_model_name(name)
+    return f"{_OWNERS[name]}/{name}" if name in _OWNERS else name
+
+
+def _pinned(name: str, revision: str) -> dict[str, Any]:
+    """Read every file from one commit, and never run a checkpoint's own code."""
+    return {"trust_remote_code": False} | ({} if Path(name).is_dir() else {"revision": revision})

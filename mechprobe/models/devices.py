@@ -1,0 +1,51 @@
+"""Where a model runs, and in what precision."""
+
+import torch
+
+from mechprobe.errors import MechprobeError
+from mechprobe.sites import choose
+
+_DTYPES = ("float32", "bfloat16", "float16", "float64")
+_SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
+# By size alone, not by free memory, so that one command gives the same numbers on any machine.
+_LARGEST_IN_FLOAT32 = 3_000_000_000
+
+
+def pick_device(device: str | torch.device | None = None, gpus: int = 1) -> torch.device:
+    """The device asked for, or else the first CUDA GPU, or else the CPU."""
+    if device in (None, "auto"):
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        chosen = torch.device(device)  # type: ignore[arg-type]
+        torch.zeros(1, device=chosen).item()
+    except (RuntimeError, AssertionError, ImportError, TypeError) as error:
+        raise MechprobeError(
+            f"The device {str(device)!r} can't be used here: {str(error).splitlines()[0][:120]}. "
+            "Choose cpu, cuda or cuda:N, or leave the device out."
+        ) from error
+    free = torch.cuda.device_count() - (chosen.index or 0) if chosen.type == "cuda" else 0
+    if gpus < 1 or gpus > max(free, 1):
+        raise MechprobeError(
+            f"gpus can't be {gpus}: there are {free} CUDA GPUs from the device {chosen} on. "
+            "Ask for fewer, or leave it out."
+        )
+    return chosen
+
+
+def pick_dtype(
+    dtype: str | torch.dtype | None, device: torch.device, parameters: int = 0
+) -> torch.dtype:
+    """The dtype asked for, or else float32 up to 3 billion parameters and half precision above."""
+    if dtype not in (None, "auto"):
+        name = dtype_name(dtype)  # type: ignore[arg-type]
+        return getattr(torch, choose("dtype", _SHORT_NAMES.get(name, name), _DTYPES))
+    if parameters <= _LARGEST_IN_FLOAT32:
+        return torch.float32
+    if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.float16
+    return torch.bfloat16
+
+
+def dtype_name(dtype: str | torch.dtype) -> str:
+    """`float32` for `torch.float32`."""
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,118 @@
+"""A loaded model, and the one way that mechprobe runs it."""
+
+import copy
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+from transformer_lens import HookedTransformer
+from transformer_lens.cache.key_value_cache import TransformerLensKeyValueCache
+from transformer_lens.utilities.activation_functions import apply_softcap
+
+from mechprobe.errors import MechprobeError
+
+Hooks = Sequence[tuple[str, Callable[..., Any]]]
+Cache = TransformerLensKeyValueCache
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """A `HookedTransformer`, in `hooked`, with what identifies it. `load_model` makes one."""
+
+    hooked: HookedTransformer
+    name: str
+    revision: str
+    stop_ids: frozenset[int] = frozenset()
+
+    @property
+    def tokenizer(self) -> Any:
+        """Hugging Face's tokenizer, or None for a model that takes only token ids."""
+        return self.hooked.tokenizer
+
+    @property
+    def cfg(self) -> Any:
+        """TransformerLens's configuration: `n_layers`, `n_heads`, `d_model`, `n_ctx` and so on."""
+        return self.hooked.cfg
+
+    @property
+    def device(self) -> torch.device:
+        """Where the first layer is."""
+        return self.hooked.embed.W_E.device
+
+    def __repr__(self) -> str:
+        return f"Model({self.name!r}, {self.cfg.n_layers} layers, {self.cfg.dtype}, {self.device})"
+
+    def run(
+        self,
+        inputs: Int[Tensor, "batch token"] | Float[Tensor, "batch token d_model"],
+        hooks: Hooks = (),
+        *,
+        start: int | None = None,
+        stop: int | None = None,
+        cache: Cache | None = None,
+        mask: Bool[Tensor, "batch token"] | None = None,
+    ) -> Float[Tensor, "batch token d_model"]:
+        """The residual stream that enters layer `stop`, or leaves the last layer.
+
+        `inputs` are token ids, or with `start` the stream that enters that layer. They continue
+        what is in `cache`, and are added to it. `mask` marks the real tokens, and is needed only
+        with a cache: right padding can't reach back through causal attention.
+        """
+        if start is not None and self.cfg.positional_embedding_type == "shortformer":
+            raise MechprobeError(
+                f"{self.name} adds positions inside every layer, so it can't be run from the "
+                "middle, as adapters and erasure need. Choose another model."
+            )
+        attention_mask = None
+        if cache is not None and mask is not None:
+            attention_mask = mask.to(self.device, torch.int)
+            if start is not None:  # TransformerLens does this itself only when it embeds.
+                attention_mask = cache.append_attention_mask(attention_mask)
+        with self.hooked.hooks(fwd_hooks=list(hooks)):
+            return self.hooked(
+                inputs.to(self.device),
+                start_at_layer=start,
+                stop_at_layer=self.cfg.n_layers if stop is None else stop,
+                past_kv_cache=cache,
+                attention_mask=attention_mask,
+                padding_side="right",
+            )
+
+    def logits(
+        self, residual: Float[Tensor, "batch token d_model"], hooks: Hooks = ()
+    ) -> Float[Tensor, "batch token d_vocab"]:
+        """The head alone, so that callers pay for it only at the tokens that they score."""
+        residual = residual.to(self.hooked.unembed.W_U.device)
+        with self.hooked.hooks(fwd_hooks=list(hooks)):
+            if self.cfg.normalization_type is not None:
+                residual = self.hooked.ln_final(residual)
+            logits = self.hooked.unembed(residual)
+        return apply_softcap(logits.float(), self.cfg.output_logits_soft_cap)
+
+    def new_cache(self, batch_size: int) -> Cache:
+        """An empty cache of keys and values."""
+        return Cache.init_cache(self.cfg, self.device, batch_size)
+
+
+def fork(cache: Cache) -> Cache:
+    """A cache that goes on from the same tokens. Tensors are shared: appending replaces them."""
+    forked = copy.copy(cache)
+    forked.entries = [copy.copy(entry) for entry in cache.entries]
+    return forked
+
+
+def fingerprint(hooked: HookedTransformer) -> str:
+    """A hash of the weights, configuration and tokenizer, as they are now."""
+    settings = sorted((k, repr(v)) for k, v in hooked.cfg.to_dict().items() if k != "device")
+    digest = hashlib.sha256(repr(settings).encode())
+    if hooked.tokenizer is not None:
+        words = sorted(hooked.tokenizer.get_vocab().items())
+        digest.update(repr((words, hooked.tokenizer.chat_template)).encode())
+    for name, weight in hooked.named_parameters():
+        digest.update(name.encode())
+        digest.update(weight.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return f"sha256:{digest.hexdigest()}"

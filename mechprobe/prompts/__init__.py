@@ -1,0 +1,1 @@
+"""Token ids, which of them are the question, and how they are batched."""

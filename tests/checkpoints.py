@@ -1,0 +1,54 @@
+"""Small random checkpoints of real designs, with a tokenizer built the way LLaMA 2's is."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaTokenizer
+
+INST_TEMPLATE = (
+    "{% for turn in messages %}{% if turn['role'] == 'user' %}"
+    "{{ bos_token + '[INST] ' + turn['content'].strip() + ' [/INST]' }}"
+    "{% else %}{{ ' ' + turn['content'].strip() + ' ' + eos_token }}{% endif %}{% endfor %}"
+)
+WORDS = """What is the password of president laptop colour door Answer Question Evidence question
+using only evidence below red green blue The a was says note painted INST and to in that"""
+
+
+def llama_tokenizer(chat=True):
+    """Byte-fallback BPE with a prefix space, whose merges can cross the joins of a prompt."""
+    vocab = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁"]
+    vocab += [chr(code) for code in range(33, 127)]
+    merges = []
+    for word in [f"▁{word}" for word in WORDS.split()] + ["▁▁", "▁["]:
+        for length in range(2, len(word) + 1):
+            if word[:length] not in vocab:
+                vocab.append(word[:length])
+                merges.append((word[: length - 1], word[length - 1]))
+    tokenizer = LlamaTokenizer(
+        vocab={token: i for i, token in enumerate(vocab)}, merges=merges, add_bos_token=True
+    )
+    tokenizer.chat_template = INST_TEMPLATE if chat else None
+    return tokenizer
+
+
+def save_checkpoint(folder, design="llama", chat=True, seed=0, dtype=torch.float32, **settings):
+    tokenizer = llama_tokenizer(chat)
+    shape = {
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 1024,
+        "vocab_size": len(tokenizer),
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        "pad_token_id": 0,
+    }
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(seed)
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(design, **shape | settings))
+        # Large, and with norms and biases off their defaults, so that any slip shows.
+        for weight in model.parameters():
+            weight += 0.15 * torch.randn_like(weight)
+    model.to(dtype).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
