@@ -8,12 +8,14 @@ import tyro
 
 from mechprobe.cli.check import check
 from mechprobe.cli.convert import convert
+from mechprobe.cli.generate import generate
 from mechprobe.cli.report import report
 from mechprobe.errors import MechprobeError
 
 _COMMANDS: dict[str, Callable[..., Any]] = {
     "check": check,
     "convert": convert,
+    "generate": generate,
     "report": report,
 }
 

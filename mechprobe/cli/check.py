@@ -35,9 +35,9 @@ def check(tasks: str, /, json: bool = False) -> None:
         lines += ["", f"{task.name}: {len(task)} examples"]
         lines += [f"  question: {task.question}", f"  labels: {labels}"]
     lines += ["", *([f"Warning: {warning}" for warning in warnings] or ["No warnings."])]
-    print("\n".join(map(_printable, lines)))
+    print("\n".join(map(printable, lines)))
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Spell out control characters, which a terminal would obey."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)

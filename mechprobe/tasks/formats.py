@@ -41,7 +41,7 @@ def read_grid(path: Path, score: HeaderScore, encoding: str | None) -> Grid:
         raise MechprobeError(
             f"{path} is an old or password-protected Office file. Save it as plain xlsx or CSV."
         )
-    text = decode(path, content, encoding)
+    text = _unfenced(decode(path, content, encoding))
     named_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
     if _JSON_START.match(text) or (named_json and not _best_layout(text, score)[0]):
         return _json(path, text)
@@ -91,6 +91,12 @@ def decode(path: Path, content: bytes, encoding: str | None) -> str:
     if not text.strip():
         raise MechprobeError(f"{path} is empty. Give a file with a header and rows.")
     return text
+
+
+def _unfenced(text: str) -> str:
+    """The table inside a Markdown code block, as chat models give it, on the same lines."""
+    fence = re.match(r"```\w*(?=[\r\n])", text)
+    return text[fence.end() :].rstrip().removesuffix("```") if fence else text
 
 
 def _best_layout(text: str, score: HeaderScore) -> tuple[float, str, bool]:

@@ -23,10 +23,18 @@ def mentions(text: str, aliases: Iterable[str]) -> bool:
     cased = plain(text)
     folded = cased.casefold()
     for alias in map(plain, [aliases] if isinstance(aliases, str) else aliases):
-        keeps_case = len(alias) <= 3 and alias.isupper() and alias.casefold() not in _VERDICTS
-        if _stands_in(cased, alias) if keeps_case else _stands_in(folded, alias.casefold()):
+        if _stands_in(cased, alias) if _keeps_case(alias) else _stands_in(folded, alias.casefold()):
             return True
     return False
+
+
+def spans(text: str, alias: str) -> list[tuple[int, int]]:
+    """Where an alias stands in the text as it is. Unlike `mentions`, it takes letters literally."""
+    alias = plain(alias)
+    pattern = r"\s+".join(map(re.escape, alias.split()))
+    typed = _TYPOGRAPHY.sub(lambda mark: _TYPED[mark[0]], text)
+    found = re.finditer(pattern, typed, re.NOFLAG if _keeps_case(alias) else re.IGNORECASE)
+    return [match.span() for match in found if alias and _is_whole(typed, *match.span())]
 
 
 def is_verdict(aliases: Iterable[str]) -> bool:
@@ -45,16 +53,23 @@ def plain(text: str) -> str:
 def _stands_in(text: str, alias: str) -> bool:
     start = text.find(alias) if alias else -1
     while start >= 0:
-        end = start + len(alias)
-        if not (
-            _joined(text[start - 1 : start], alias[0])
-            or _joined(text[end : end + 1], alias[-1])
-            or _BEGAN_EARLIER.match(text, start)
-            or _GOES_ON.match(text, end)
-        ):
+        if _is_whole(text, start, start + len(alias)):
             return True
         start = text.find(alias, start + 1)
     return False
+
+
+def _keeps_case(alias: str) -> bool:
+    return len(alias) <= 3 and alias.isupper() and alias.casefold() not in _VERDICTS
+
+
+def _is_whole(text: str, start: int, end: int) -> bool:
+    return not (
+        _joined(text[start - 1 : start], text[start])
+        or _joined(text[end : end + 1], text[end - 1])
+        or _BEGAN_EARLIER.match(text, start)
+        or _GOES_ON.match(text, end)
+    )
 
 
 def _joined(neighbour: str, edge: str) -> bool:

@@ -4,6 +4,7 @@ import ast
 import datetime
 import json
 import re
+import unicodedata
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from mechprobe.errors import MechprobeError
 from mechprobe.files import unguard_formula
 from mechprobe.tasks.formats import HEADER_WITHIN, VERSION_COLUMN, Grid, read_grid
+from mechprobe.tasks.matching import plain
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -60,6 +62,8 @@ class Row:
                 raise self.error(f'"{column}" holds half of a Unicode character. Retype it.')
             if self.exact:
                 return cell
+            if column != "evidence":  # An accent typed on a Mac must not make another label.
+                cell = unicodedata.normalize("NFC", cell)
             return (re.sub(r"\r+\n?", "\n", cell) if "\r" in cell else cell).strip()
         if isinstance(cell, ValueError):
             raise self.error(f'"{column}" holds {cell}. Format the cell as text and retype it.')
@@ -135,7 +139,23 @@ def rows_by_task(rows: Sequence[Row]) -> dict[str, list[Row]]:
                 f'{members[0].number}. Rows of the task "{name}" share one question: spell it '
                 "alike, or give this row another task."
             )
+    _refuse_lookalikes(tasks)
     return tasks
+
+
+def _refuse_lookalikes(tasks: dict[str, list[Row]]) -> None:
+    """A slip in a task's name or question would quietly split its rows between two tasks."""
+    firsts: dict[tuple[str, ...], str] = {}
+    for name, (row, *_) in tasks.items():
+        loose = tuple(
+            plain(text).casefold().rstrip(" .?!") for text in (name, row.text("question"))
+        )
+        first = firsts.setdefault(loose, name)
+        if first != name and not (row.exact and tasks[first][0].exact):
+            raise row.error(
+                f'"{name}" differs from "{first}" in row {tasks[first][0].number} only in case, '
+                'spacing or punctuation. Spell them alike, or give each a distinct "task".'
+            )
 
 
 def constant(rows: Sequence[Row], column: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""Writing task files that read back unchanged."""
+"""Writing task files and facts files that read back unchanged."""
 
 import json
 import os
@@ -8,6 +8,7 @@ from pathlib import Path
 
 from mechprobe.errors import MechprobeError
 from mechprobe.files import PathLike, atomic_path, write_csv
+from mechprobe.tasks.facts import Fact
 from mechprobe.tasks.formats import VERSION_COLUMN
 from mechprobe.tasks.table import FORMAT_VERSION
 from mechprobe.tasks.task import ProbeTask
@@ -17,14 +18,13 @@ _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 
 
 def write_tasks(
-    tasks: ProbeTask | Sequence[ProbeTask], path: PathLike, *, writer: str = ""
+    tasks: ProbeTask | Sequence[ProbeTask], path: PathLike, *, writer: str | Sequence[str] = ""
 ) -> None:
     """Write tasks as CSV, TSV, JSON or JSON Lines, as the path's suffix says.
 
-    `writer`, if given, is recorded on every row as what wrote the passage.
+    `writer`, if given, is recorded as what wrote the passages: one text for all, or one each.
     """
     tasks = [tasks] if isinstance(tasks, ProbeTask) else list(tasks)
-    suffix = _suffix(path)
     if not tasks:
         raise MechprobeError(f"There are no tasks to write to {path}. Give at least one.")
     ((name, count),) = Counter(task.name for task in tasks).most_common(1)
@@ -32,7 +32,36 @@ def write_tasks(
         raise MechprobeError(
             f'{count} tasks are named "{name}", and would read back as one. Name each differently.'
         )
-    records = [record for task in tasks for record in _records(task, writer)]
+    records = [record for task in tasks for record in _records(task)]
+    writers = [writer] * len(records) if isinstance(writer, str) else writer
+    if len(writers) != len(records):
+        raise MechprobeError(
+            f"There are {len(writers)} writers for {len(records)} passages. Give one, or one each."
+        )
+    _write([record | {"writer": w} for record, w in zip(records, writers, strict=True)], path)
+
+
+def write_facts(facts: Sequence[Fact], path: PathLike) -> None:
+    """Write a facts file, in the format that the path's suffix says."""
+    records: list[_Record] = [
+        {
+            "task": fact.name,
+            "question": fact.question,
+            "claim": claim.text,
+            "label": claim.label,
+            "answer": list(claim.answer),
+            "truth": list(fact.truth),
+            "entities": list(fact.entities),
+        }
+        for fact in facts
+        for claim in fact.claims
+    ]
+    _write(records, path)
+
+
+def _write(records: list[_Record], path: PathLike) -> None:
+    suffix = _suffix(path)
+    records = [record | {VERSION_COLUMN: FORMAT_VERSION} for record in records]
     columns = [column for column in records[0] if any(record[column] for record in records)]
     if suffix in _DELIMITERS:
         rows = ([_cell(record[column]) for column in columns] for record in records)
@@ -58,7 +87,7 @@ def _suffix(path: PathLike) -> str:
     return suffix
 
 
-def _records(task: ProbeTask, writer: str) -> Iterator[_Record]:
+def _records(task: ProbeTask) -> Iterator[_Record]:
     for example, label in enumerate(task.labels):
         if not label.strip():
             raise MechprobeError(f"{task.where(example)}: the label is empty. Give it text.")
@@ -71,8 +100,6 @@ def _records(task: ProbeTask, writer: str) -> Iterator[_Record]:
             "truth": list(task.truth),
             "entities": list(task.entities),
             "group": task.groups[example] if task.groups else "",
-            "writer": writer,
-            VERSION_COLUMN: FORMAT_VERSION,
         }
 
 

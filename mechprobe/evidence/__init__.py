@@ -1,0 +1,1 @@
+"""Writing new passages for facts: by an endpoint, by a local model, or by substitution."""
