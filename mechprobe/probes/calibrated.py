@@ -11,9 +11,13 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mechprobe.probes.features import Cells, centre, spread, standardise
+from mechprobe.probes.inference import interval
 from mechprobe.probes.ridge import TALL_PENALTIES, Scores, Targets, is_tall, nested_scores
 from mechprobe.probes.softmax import best_terms, fit_softmax
 from mechprobe.probes.splits import Codes, assign_folds
+
+# What a probe must gain over the null, in nats on all its tuning rows, to be used at all.
+_LEAST_GAIN = 2.0
 
 LogProbabilities = Float[Tensor, "cell fold example label"]
 
@@ -22,7 +26,8 @@ LogProbabilities = Float[Tensor, "cell fold example label"]
 class Plan:
     """What all cells share. Examples are sorted by fold, and `order` says where each came from.
 
-    `units` counts the examples that can be taken as independent.
+    `units` counts the examples that can be taken as independent, and `unit_share` is the share of
+    all examples that stand or fall with a typical one.
     A probe has to beat `null`: the labels' shares, or a probe on the baseline. `given` holds that
     probe's ridge scores, and `basis` spans the baseline if it is narrow.
     """
@@ -32,6 +37,7 @@ class Plan:
     targets: Targets
     groups: Int[Tensor, " example"]
     units: int
+    unit_share: float
     null: LogProbabilities
     given: Float[Tensor, "1 fold example label"] | None = None
     basis: Float[Tensor, "example rank"] | None = None
@@ -41,7 +47,7 @@ class Scored(NamedTuple):
     """Bits per example, in the examples' own order, and what an interval must allow for.
 
     `instability` is the share of the bits' variance that is owed to the choice of training
-    examples. `mistake` is how far the mean would fall if one more example were classed wrongly.
+    examples. `mistake` is how far the mean would fall if one more unit were classed wrongly.
     """
 
     pointwise: Float[Tensor, "cell example"]
@@ -59,13 +65,14 @@ def make_plan(labels: Codes, groups: Codes, seed: int, device: torch.device) -> 
     targets = torch.as_tensor(np.eye(labels.max() + 1)[labels[order]], device=device)
     # A group of one label may be one example many times over, so it counts once.
     sizes = np.bincount(groups)
-    kinds = np.bincount(np.unique(np.stack([groups, labels]), axis=1)[0])
+    pure = np.bincount(np.unique(np.stack([groups, labels]), axis=1)[0]) == 1
     return Plan(
         order=torch.as_tensor(order, device=device),
         folds=spans,
         targets=targets,
         groups=torch.as_tensor(groups[order], device=device),
-        units=int(np.where(kinds == 1, 1, sizes).sum()),
+        units=int(np.where(pure, 1, sizes).sum()),
+        unit_share=float(np.where(pure, sizes, 1)[groups].mean() / len(labels)),
         null=targets.mean(0).log().expand(1, len(spans), *targets.shape),
     )
 
@@ -119,8 +126,22 @@ def score(plan: Plan, x: Cells) -> Scored:
         pointwise=bits[:, plan.order.argsort()],
         accuracy=correct.double().mean(1),
         instability=(owed / bits.var(1)).nan_to_num(0).clamp(max=1),
-        mistake=(held.amax(-1) - held.amin(-1)).mean(1) / plan.units,
+        mistake=(held.amax(-1) - held.amin(-1)).mean(1) * plan.unit_share,
     )
+
+
+def bounds(plan: Plan, scored: Scored) -> tuple[Float[Tensor, " cell"], ...]:
+    """The bits, and the ends of a 95% interval for what the fitted probes score on fresh data."""
+    groups = plan.groups[plan.order.argsort()]
+    bits, _, high = interval(scored.pointwise.T, groups)
+    # Two examples each train the other's probe, so variance owed to training counts twice.
+    margin = (high - bits) * (1 + scored.instability).sqrt()
+    # A cell whose probes were all refused scores exactly 0, but a smaller gain would go unseen.
+    margin = margin.clamp(min=_LEAST_GAIN / math.log(2) * plan.unit_share)
+    # A sure probe's mistakes are costly, and may be too rare to show in the sample's variance.
+    low = bits - margin.hypot(2 * scored.mistake)
+    entropy = torch.special.entr(plan.targets.mean(0)).sum().item() / math.log(2)
+    return bits, low, (bits + margin).clamp(max=entropy).maximum(bits)
 
 
 def _held_out(plan: Plan, values: LogProbabilities) -> Float[Tensor, "cell example label"]:
@@ -158,8 +179,8 @@ def _beats_null(
     groups: Int[Tensor, " example"],
     tune: Float[Tensor, " example"],
 ) -> Bool[Tensor, " cell"]:
-    """Whether the total gain on the tuning rows exceeds both two nats and one standard error."""
+    """Whether the total gain on the tuning rows exceeds the least gain and one standard error."""
     total = gains @ tune
     deviations = (gains - total[:, None] / tune.sum()) * tune
     error = torch.zeros_like(gains).index_add_(1, groups, deviations).square().sum(1).sqrt()
-    return total > error.clamp(min=2)
+    return total > error.clamp(min=_LEAST_GAIN)

@@ -125,19 +125,8 @@ def _calibrated(
     ]
     scored = calibrated.Scored(*map(torch.cat, zip(*parts, strict=True)))
     pointwise = scored.pointwise.T.float().contiguous()
-    bits, _, high = interval(pointwise, groups)
-    # Two examples each train the other's probe, so variance owed to training counts twice.
-    margin = (high - bits) * (1 + scored.instability).sqrt()
-    # A sure probe's mistakes are costly, and may be too rare to show in the sample's variance.
-    low = bits - margin.hypot(2 * scored.mistake)
-    return (
-        bits,
-        low,
-        bits + margin,
-        scored.accuracy,
-        whole_map_p(pointwise, groups, seed),
-        pointwise,
-    )
+    p_value = whole_map_p(pointwise, groups, seed)
+    return *calibrated.bounds(plan, scored), scored.accuracy, p_value, pointwise
 
 
 def _paper(
