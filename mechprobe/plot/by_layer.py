@@ -18,7 +18,7 @@ def curves(result: xr.Dataset) -> Figure:
     """Draw bits by layer at the last token, and for entity against other tokens.
 
     The cue counts among the other tokens, and chat markup is left out. Bands are 95% intervals,
-    each for its own layer.
+    each for its own layer. That of a mean is the mean of its cells' intervals, which errs wide.
     """
     check_result(result)
     charts = site_charts(result)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +32,14 @@ _SETTINGS = (
 
 
 @dataclass(frozen=True)
+class Recipe:
+    """How to make a map again."""
+
+    command: str
+    settings: dict[str, str]
+
+
+@dataclass(frozen=True)
 class RunText:
     """The words of a run, which can be read with scripts turned off."""
 
@@ -39,6 +48,7 @@ class RunText:
     setting: str
     difference: bool
     examples: int
+    scored: int
     labels: int
     possible: float
     best: Cell
@@ -48,20 +58,20 @@ class RunText:
     warnings: list[str]
     hardest: list[dict[str, Any]]
     prompt: str
-    command: str
-    settings: dict[str, str]
+    recipes: list[Recipe]
 
 
 def run_text(result: xr.Dataset) -> RunText:
     """Gather what the page says of a result."""
     attributes = result.attrs
-    named = {name.replace("_", " "): str(attributes.get(name, "")) for name in _SETTINGS}
+    sides = attribute(result, "sides") if "sides" in attributes else [attributes]
     return RunText(
         title=task_title(result),
         question=attributes.get("question", ""),
         setting=setting(result),
         difference=is_difference(result),
         examples=result.sizes["example"],
+        scored=int(result.pointwise.notnull().any(CELL).sum()),
         labels=len(set(result.label.values.tolist())),
         possible=float(attributes["max_bits"]),
         best=ranked(result, 1)[0],
@@ -70,11 +80,15 @@ def run_text(result: xr.Dataset) -> RunText:
         findings=findings(result),
         warnings=attribute(result, "warnings") if "warnings" in attributes else [],
         hardest=hardest(result).reset_index().to_dict("records"),
-        prompt=attributes.get("prompt", ""),
-        command=attributes.get("command", ""),
-        settings={name: value for name, value in named.items() if value not in ("", "[]")}
-        | attribute(result, "versions"),
+        prompt=sides[0].get("prompt", ""),
+        recipes=[_recipe(side) for side in sides],
     )
+
+
+def _recipe(attributes: Mapping[str, Any]) -> Recipe:
+    named = {name.replace("_", " "): str(attributes.get(name, "")) for name in _SETTINGS}
+    settings = {name: value for name, value in named.items() if value not in ("", "[]")}
+    return Recipe(attributes.get("command", ""), settings | json.loads(attributes["versions"]))
 
 
 def run_numbers(result: xr.Dataset) -> str:

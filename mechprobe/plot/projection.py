@@ -32,6 +32,10 @@ class Captured(Protocol):
     @property
     def layers(self) -> Sequence[int]: ...
     @property
+    def positions(self) -> Sequence[int]: ...
+    @property
+    def held_out(self) -> Sequence[int]: ...
+    @property
     def tokens(self) -> Sequence[str]: ...
     @property
     def labels(self) -> Sequence[str]: ...
@@ -52,7 +56,8 @@ def pca(
 
     `layer` is one layer or several, with a panel each; by default, up to four spread over those
     captured. `site` defaults to the first captured. `position` is a number or a token. The bits and
-    accuracy are those of a probe on all the cell's dimensions, not on the two drawn.
+    accuracy are those of a probe on all the cell's dimensions, not on the two drawn. Examples
+    that an erasure was fitted on are left out.
     """
     if not hasattr(acts, "tokens"):
         raise MechprobeError(
@@ -61,12 +66,14 @@ def pca(
     site = acts.sites[0] if site is None else choose("site", site, acts.sites)
     layers = _spread(acts.layers) if layer is None else as_indices("layer", layer)
     indices = [find_layer(acts.layers, number) for number in layers]
-    at = find_position(acts.tokens, range(len(acts.tokens)), position)
-    cells = acts.values[:, acts.sites.index(site), :, at][:, indices]
-    estimate = v_information(cells, acts.labels, protocol, acts.groups, seed)
+    at = find_position(acts.tokens, acts.positions, position)
+    cells = acts.values[:, acts.sites.index(site), :, at][:, indices][list(acts.held_out)]
+    labels = [acts.labels[example] for example in acts.held_out]
+    groups = acts.groups and [acts.groups[example] for example in acts.held_out]
+    estimate = v_information(cells, labels, protocol, groups, seed)
 
     columns, rows = min(len(layers), _COLUMNS), math.ceil(len(layers) / _COLUMNS)
-    width, names = max(2.8 * columns, 4.6), list(dict.fromkeys(acts.labels))
+    width, names = max(2.8 * columns, 4.6), list(dict.fromkeys(labels))
     keys = drawable(names, limit=40)
     key_columns = max(1, int(width / (0.075 * max(map(len, keys)) + 0.7)))
     height = (2.9 if columns > 1 else 3.8) * rows + 0.2 * math.ceil(len(names) / key_columns) + 0.2
@@ -74,7 +81,7 @@ def pca(
     figure = new_figure(width, height, [heading])
     for index, number in enumerate(layers):
         panel = figure.add_subplot(rows, columns, index + 1)
-        _scatter(panel, cells[:, index], acts.labels, names)
+        _scatter(panel, cells[:, index], labels, names)
         bits, accuracy = float(estimate.bits[index]), float(estimate.accuracy[index])
         panel.set_title(f"Layer {number}: {bits:z.2f} bits, {accuracy:.0%} accuracy", fontsize=9)
     # Named afterwards: matplotlib leaves out a name that starts with an underscore.

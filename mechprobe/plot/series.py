@@ -7,7 +7,6 @@ import xarray as xr
 from jaxtyping import Float
 
 from mechprobe.plot.style import PALETTE, site_title
-from mechprobe.probes.inference import interval
 from mechprobe.results.cells import is_difference
 from mechprobe.results.schema import attribute
 
@@ -98,7 +97,7 @@ def usage_charts(result: xr.Dataset) -> list[Chart]:
 
 
 def _mean_over(result: xr.Dataset, positions: np.ndarray) -> list[Float[np.ndarray, " layer"]]:
-    # Averaged within each example first: its positions are far from independent.
-    pointwise = result.pointwise.transpose("example", "layer", "position").values
-    means = pointwise[..., positions].mean(-1, dtype=np.float64)
-    return [part.numpy() for part in interval(means, result.group.values)]
+    # A mean's error is at most the mean of its parts' errors, however they are correlated. The
+    # pointwise values would give a band too narrow: they don't show what the folds share.
+    kept = result[["bits", "low", "high"]].isel(position=positions)
+    return [part.values for part in kept.mean("position", skipna=False).values()]

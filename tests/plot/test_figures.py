@@ -6,7 +6,6 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import torch
-from scipy import stats
 from sklearn.decomposition import PCA
 
 import mechprobe as mp
@@ -25,6 +24,8 @@ def activations(labels=("red", "blue"), tokens=("a", "b")):
         sites=("resid_post", "mlp_out"),
         layers=(0, 4, 7),
         tokens=tokens,
+        positions=(7, 8),
+        held_out=range(40),
         labels=list(labels) * 20,
         groups=None,
     )
@@ -87,13 +88,11 @@ def test_curves_count_the_cue_as_other_and_leave_out_chat_markup():
     np.testing.assert_allclose(drawn["other tokens (mean)"], other, atol=1e-6)
 
 
-def test_a_band_is_students_interval_over_the_held_out_groups():
-    result = make_result(groups=[f"g{example // 2}" for example in range(20)])
-    result.pointwise[:4] = np.nan
+def test_the_band_of_a_mean_is_the_mean_of_its_cells_intervals():
+    result = make_result()
+    result.low[0, 1, 3:5], result.high[0, 1, 3:5] = [-0.1, -0.3], [0.2, 0.6]
     band = mp.plot.curves(result).axes[0].collections[1].get_paths()[0].vertices
-    means = result.pointwise.values[4:, 0, 1, 3:5].reshape(8, -1).mean(1)
-    expected = stats.ttest_1samp(means, 0).confidence_interval()
-    np.testing.assert_allclose(np.unique(band[band[:, 0] == 1, 1]), expected, atol=1e-6)
+    np.testing.assert_allclose(np.unique(band[band[:, 0] == 1, 1]), [-0.2, 0.4])
 
 
 def test_usage_sets_encoded_beside_used():
@@ -112,6 +111,14 @@ def test_pca_agrees_with_scikit_learn_and_gives_the_cells_bits():
         np.testing.assert_allclose(points.get_offsets(), expected[first::2], atol=1e-8)
     bits = float(mp.v_information(cell, acts.labels).bits)
     assert figure.axes[1].get_title() == f"Layer 7: {bits:.2f} bits, 100% accuracy"
+
+
+def test_pca_leaves_out_the_examples_that_an_erasure_was_fitted_on():
+    acts = activations()
+    acts.held_out = range(16, 40)
+    panel = mp.plot.pca(acts, layer=0, position=7).axes[0]
+    expected = PCA(2).fit_transform(acts.values[16:, 0, 0, 0].double().numpy())
+    np.testing.assert_allclose(panel.collections[0].get_offsets(), expected[::2], atol=1e-8)
 
 
 def test_pca_survives_a_constant_cell():

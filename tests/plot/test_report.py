@@ -84,6 +84,14 @@ def test_a_refused_report_leaves_the_old_one(tmp_path, results, message):
     assert (list(tmp_path.iterdir()), page.read_text()) == ([page], "old")
 
 
+def test_a_difference_says_how_to_make_each_side(tmp_path):
+    skipped = make_result(edits=[{"name": "skip it"}], command="mechprobe probe --skip mlp_out")
+    difference = mp.compare(skipped, make_result(command="", peak=0))
+    page = mp.report(difference, tmp_path / "report.html").read_text()
+    assert "skip it minus intact" in page
+    assert page.index("mechprobe probe --skip mlp_out") < page.index("Made in Python")
+
+
 def test_a_folder_is_refused_as_the_page(tmp_path):
     with pytest.raises(mp.MechprobeError, match="is a folder"):
         mp.report(make_result(), tmp_path)
