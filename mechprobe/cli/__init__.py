@@ -10,6 +10,7 @@ from mechprobe.cli.check import check
 from mechprobe.cli.convert import convert
 from mechprobe.cli.generate import generate
 from mechprobe.cli.report import report
+from mechprobe.cli.toy import toy
 from mechprobe.errors import MechprobeError
 
 _COMMANDS: dict[str, Callable[..., Any]] = {
@@ -17,6 +18,7 @@ _COMMANDS: dict[str, Callable[..., Any]] = {
     "convert": convert,
     "generate": generate,
     "report": report,
+    "toy": toy,
 }
 
 

@@ -1,7 +1,7 @@
-"""Full-batch Adam on a stack of toys."""
+"""Full-batch Adam on a stack of small models, each as if it were alone."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -9,43 +9,50 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 
-from mechprobe.toy.recipe import Recipe, Weights
-from mechprobe.toy.stacked import stacked_logits
+from mechprobe.toy.recipe import Weights
 
-# Vector and scalar instructions round differently. With whole vectors for every seed, the place
-# of a seed in the stack doesn't decide which of them updates it.
+UNSCORED = -1
+
+# Vector and scalar instructions round differently. With whole vectors for every model, its place
+# in the stack doesn't decide which of them updates it.
 _VECTOR = 64
 
 
 def fit_stack(
-    recipe: Recipe,
+    forward: Callable[[Weights], Float[Tensor, "seed d_vocab token"]],
     starts: Sequence[Weights],
-    facts: Int[Tensor, "seed i j"],
-    advance: Callable[[float], None],
+    answers: Int[Tensor, "seed fact"],
+    rates: Iterable[float],
+    advance: Callable[[float], None] = lambda done: None,
 ) -> list[Weights]:
-    """Train each of `starts` on its own facts. Only the answer is scored."""
-    shapes = recipe.shapes()
+    """Take a step per learning rate, on each model's mean loss over the answers it is scored on."""
+    shapes = {name: weight.shape for name, weight in starts[0].items()}
     flat = torch.stack([torch.cat([start[name].flatten() for name in shapes]) for start in starts])
-    flat = pad(flat, (0, -flat.shape[1] % _VECTOR)).requires_grad_()
+    spare = flat.new_zeros(len(flat), -flat.shape[1] % _VECTOR)
+    flat = torch.cat([flat, spare], dim=1)
+    # The weights are views, so Adam has one tensor to update.
+    weights = {name: view.requires_grad_() for name, view in _views(flat, shapes).items()}
     optimizer = torch.optim.Adam([flat], fused=True)
-    answers = facts.flatten(1)
+    counts = (answers != UNSCORED).sum(1, keepdim=True)
     with _one_thread():
-        for step in range(recipe.steps):
-            logits = stacked_logits(recipe, _unpack(flat, shapes))
-            loss = cross_entropy(logits, answers, reduction="sum") / answers.shape[1]
-            (flat.grad,) = torch.autograd.grad(loss, flat)
-            optimizer.param_groups[0]["lr"] = recipe.rate_at(step)
+        for rate in rates:
+            logits = forward(weights)
+            padded = pad(answers, (0, logits.shape[2] - answers.shape[1]), value=UNSCORED)
+            loss = cross_entropy(logits, padded, ignore_index=UNSCORED, reduction="sum")
+            gradients = torch.autograd.grad(loss, list(weights.values()))
+            flat.grad = torch.cat([*(part.flatten(1) for part in gradients), spare], 1) / counts
+            optimizer.param_groups[0]["lr"] = rate
             optimizer.step()
             advance(len(starts))
-    trained = _unpack(flat.detach(), shapes)
+    trained = _views(flat, shapes)
     return [{name: trained[name][i].clone() for name in shapes} for i in range(len(starts))]
 
 
-def _unpack(flat: Float[Tensor, "seed parameter"], shapes: dict[str, tuple[int, ...]]) -> Weights:
+def _views(flat: Float[Tensor, "seed parameter"], shapes: dict[str, torch.Size]) -> Weights:
     sizes = [math.prod(shape) for shape in shapes.values()]
-    *parts, _ = flat.split([*sizes, flat.shape[1] - sum(sizes)], dim=1)
+    parts = flat[:, : sum(sizes)].split(sizes, dim=1)
     return {
-        name: part.view(-1, *shape) if shape[1:] else part
+        name: part.unflatten(1, shape).detach()
         for (name, shape), part in zip(shapes.items(), parts, strict=True)
     }
 

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -57,11 +58,11 @@ class Recipe:
         """How many tokens there are."""
         return self.n + 2
 
-    def rate_at(self, step: int) -> float:
-        """The learning rate of a step, counted from 0."""
-        if self.schedule == "constant":
-            return self.learning_rate
-        return self.learning_rate * (1 + math.cos(math.pi * step / self.steps)) / 2
+    def rates(self) -> Iterator[float]:
+        """The learning rate of each step."""
+        for step in range(self.steps):
+            cosine = (1 + math.cos(math.pi * step / self.steps)) / 2
+            yield self.learning_rate * (cosine if self.schedule == "cosine" else 1)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The model's parameters, by TransformerLens's names."""

@@ -6,6 +6,7 @@ that share it: the streams lie side by side on one `token` axis, first the begin
 for each i, then the last position's, which has one for each j until attention brings in i.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -15,7 +16,7 @@ from fancy_einsum import einsum
 from jaxtyping import Float
 from torch import Tensor
 
-from mechprobe.toy.recipe import Recipe, Weights
+from mechprobe.toy.recipe import CONTEXT, Recipe, Weights
 
 Stream = Float[Tensor, "seed feature token"]
 # One position's part of a stream, by head. An axis that it doesn't depend on has length 1.
@@ -24,11 +25,11 @@ Grid = Float[Tensor, "seed head d_head #i #j"]
 _EPSILON = 1e-5  # TransformerLens's default.
 # Matrix products round by the alignment of their rows. Rows of whole vectors are faster, and are
 # aligned alike wherever a seed stands in the stack.
-_VECTOR = 16
+VECTOR = 16
 
 
-def stacked_logits(recipe: Recipe, weights: Weights) -> Float[Tensor, "seed d_vocab fact"]:
-    """The logits after `[begin, i, j]`, for fact `i * n + j`. Each weight leads with `seed`."""
+def stacked_logits(recipe: Recipe, weights: Weights) -> Float[Tensor, "seed d_vocab token"]:
+    """The logits after `[begin, i, j]` at `i * n + j`, then padding. Weights lead with `seed`."""
     stream = _embed(recipe, weights)
     for layer in range(recipe.layers):
         block = f"blocks.{layer}"
@@ -39,18 +40,32 @@ def stacked_logits(recipe: Recipe, weights: Weights) -> Float[Tensor, "seed d_vo
             stream = stream + _linear(
                 hidden.relu_(), weights[f"{block}.mlp.W_out"], weights[f"{block}.mlp.b_out"]
             )
+    return unembed(weights, stream)
+
+
+def unembed(weights: Weights, stream: Stream) -> Float[Tensor, "seed d_vocab token"]:
+    """The final norm and the logits."""
     normed = _norm(weights, "ln_final", stream)
-    return _linear(normed, weights["unembed.W_U"], weights["unembed.b_U"])[..., : recipe.n**2]
+    return _linear(normed, weights["unembed.W_U"], weights["unembed.b_U"])
+
+
+def stack(each: Sequence[Weights]) -> Weights:
+    """Give every weight a leading `seed` axis."""
+    return {name: torch.stack([weights[name] for weights in each]) for name in each[0]}
 
 
 def _embed(recipe: Recipe, weights: Weights) -> Stream:
-    table, places = (
-        rearrange(weights[name], "seed row feature -> seed feature row 1")
-        for name in ("embed.W_E", "pos_embed.W_pos")
-    )
-    values, _, begin = table.split([recipe.n, 1, 1], dim=2)
-    first, second, third, _ = places.split(1, dim=2)
-    return _join([begin + first, values + second, values + third])
+    table = torch.cat([weights["embed.W_E"], weights["pos_embed.W_pos"]], dim=1)
+    chosen = _rows_of_tokens(recipe, table.dtype).expand(len(table), -1, -1)
+    return einsum("seed row feature, seed row token -> seed feature token", table, chosen)
+
+
+@functools.lru_cache(maxsize=1)
+def _rows_of_tokens(recipe: Recipe, dtype: torch.dtype) -> Float[Tensor, "1 row token"]:
+    """For each token of the first stream, 1 at the rows of its id and its position."""
+    rows = torch.eye(recipe.d_vocab + CONTEXT, dtype=dtype)[None, :, :, None]
+    ids = [[recipe.begin], range(recipe.n), range(recipe.n)]
+    return _join([rows[:, :, at] + rows[:, :, [recipe.d_vocab + p]] for p, at in enumerate(ids)])
 
 
 def _add_attention(recipe: Recipe, weights: Weights, layer: int, stream: Stream) -> Stream:
@@ -78,7 +93,7 @@ def _add_attention(recipe: Recipe, weights: Weights, layer: int, stream: Stream)
 def _join(positions: Sequence[Float[Tensor, "seed feature #i #j"]]) -> Stream:
     """Lay positions side by side, and pad them with zeros to whole vectors."""
     parts = [position.flatten(2) for position in positions]
-    spare = -sum(part.shape[2] for part in parts) % _VECTOR
+    spare = -sum(part.shape[2] for part in parts) % VECTOR
     return torch.cat([*parts, parts[0].new_zeros(*parts[0].shape[:2], spare)], dim=2)
 
 
@@ -102,12 +117,14 @@ def _attend(query: Grid, keys: Sequence[Grid], values: Sequence[Grid]) -> Grid:
 def _linear(
     stream: Stream, weight: Float[Tensor, "seed feature out"], bias: Float[Tensor, "seed out"]
 ) -> Float[Tensor, "seed out token"]:
-    product = einsum("seed feature out, seed feature token -> seed out token", weight, stream)
-    return product + bias.unsqueeze(2)
+    # An einsum's views, forward and back, would add a sixth to every step.
+    return torch.baddbmm(bias.unsqueeze(2), weight.mT, stream)
 
 
 def _norm(weights: Weights, name: str, stream: Stream) -> Stream:
-    share = 1 / stream.shape[1]
-    centred = stream - stream.sum(1, keepdim=True) * share
-    scale = ((centred * centred).sum(1, keepdim=True) * share + _EPSILON).rsqrt()
-    return centred * scale * weights[f"{name}.w"].unsqueeze(2) + weights[f"{name}.b"].unsqueeze(2)
+    """LayerNorm over the middle axis. It sums, since the gradient of a mean takes another pass."""
+    width = stream.shape[1]
+    centred = stream.sub(stream.sum(1, keepdim=True), alpha=1 / width)
+    unit = centred * ((centred * centred).sum(1, keepdim=True) + width * _EPSILON).rsqrt()
+    gain = weights[f"{name}.w"].unsqueeze(2) * math.sqrt(width)
+    return torch.addcmul(weights[f"{name}.b"].unsqueeze(2), unit, gain)

@@ -1,6 +1,7 @@
 """`train_toy`."""
 
 from collections.abc import Iterable
+from functools import partial
 
 import torch
 
@@ -8,6 +9,7 @@ from mechprobe.errors import MechprobeError
 from mechprobe.progress import progress_bar
 from mechprobe.toy.fit import fit_stack
 from mechprobe.toy.recipe import Recipe, Schedule, whole_number
+from mechprobe.toy.stacked import stacked_logits
 from mechprobe.toy.trained import Toy, build_toy
 
 # A stack holds about this many activations in each pass. Larger ones are no faster.
@@ -53,7 +55,7 @@ def train_toy(
     d_head = _share(d_model, heads) if d_head is None else d_head
     recipe = Recipe(n, heads, d_mlp, layers, d_model, d_head, steps, learning_rate, schedule)
     chosen, size = _check_seeds(seeds), _stack_size(recipe)
-    toys = []
+    forward, toys = partial(stacked_logits, recipe), []
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
@@ -64,7 +66,8 @@ def train_toy(
             generators = [torch.Generator().manual_seed(seed) for seed in stack]
             facts = [recipe.draw_facts(generator) for generator in generators]
             starts = [recipe.draw_weights(generator) for generator in generators]
-            trained = fit_stack(recipe, starts, torch.stack(facts), advance)
+            answers = torch.stack(facts).flatten(1)
+            trained = fit_stack(forward, starts, answers, recipe.rates(), advance)
             for seed, matrix, weights in zip(stack, facts, trained, strict=True):
                 if not all(weight.isfinite().all() for weight in weights.values()):
                     raise MechprobeError(

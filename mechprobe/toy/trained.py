@@ -2,24 +2,21 @@
 
 import dataclasses
 import itertools
-import json
 from dataclasses import dataclass, field
 
 import torch
 from jaxtyping import Int
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
 from torch import Tensor
 
 from mechprobe.errors import MechprobeError
-from mechprobe.files import PathLike, atomic_path
+from mechprobe.files import PathLike
 from mechprobe.models.model import Model
 from mechprobe.models.toy import toy_model
 from mechprobe.tasks.task import TokenTask
-from mechprobe.toy.recipe import Recipe, Weights
+from mechprobe.tensors import load_tensors, save_tensors
+from mechprobe.toy.recipe import Recipe, Weights, whole_number
 
-_FORMAT = "mechprobe-toy"
-_VERSION = "1"
+FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,14 +41,8 @@ class Toy:
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, which `mechprobe.toy.load` reads."""
-        metadata = {
-            "format": _FORMAT,
-            "version": _VERSION,
-            "recipe": json.dumps(dataclasses.asdict(self.recipe)),
-            "seed": str(self.seed),
-        }
-        with atomic_path(path) as temporary:
-            temporary.write_bytes(save(self.weights() | {"facts": self.facts}, metadata))
+        details = {"recipe": dataclasses.asdict(self.recipe), "seed": self.seed}
+        save_tensors(path, "toy", FORMAT_VERSION, self.weights() | {"facts": self.facts}, details)
 
 
 def build_toy(recipe: Recipe, seed: int, facts: Int[Tensor, "i j"], weights: Weights) -> Toy:
@@ -71,26 +62,14 @@ def build_toy(recipe: Recipe, seed: int, facts: Int[Tensor, "i j"], weights: Wei
 
 def load(path: PathLike) -> Toy:
     """Read a file that `Toy.save` wrote."""
-    remedy = "Give a file written by a toy's save()."
+    tensors, details = load_tensors(path, "toy", FORMAT_VERSION)
+    weights = {name: tensor.clone() for name, tensor in tensors.items()}
     try:
-        with safe_open(path, "pt") as file:
-            metadata, names = file.metadata() or {}, file.keys()
-            if metadata.get("format") != _FORMAT:
-                raise MechprobeError(f"{path} doesn't hold a toy. {remedy}")
-            if metadata.get("version") != _VERSION:
-                raise MechprobeError(
-                    f"{path} is a toy of format version {metadata.get('version')}, and this "
-                    f"mechprobe reads version {_VERSION}. Upgrade mechprobe."
-                )
-            weights = {name: file.get_tensor(name).clone() for name in names}
-    except (OSError, SafetensorError) as error:
-        raise MechprobeError(f"Can't read {path}: {error}. {remedy}") from error
-    try:
-        recipe, seed = Recipe(**json.loads(metadata["recipe"])), int(metadata["seed"])
-    except (KeyError, TypeError, ValueError, MechprobeError) as error:
-        raise MechprobeError(f"{path} has a damaged recipe. {remedy}") from error
+        recipe, seed = Recipe(**details["recipe"]), whole_number("seed", details["seed"], 0)
+    except (KeyError, TypeError, MechprobeError) as error:
+        raise MechprobeError(f"{path} has a damaged recipe. Save the toy again.") from error
     expected = recipe.shapes() | {"facts": (recipe.n, recipe.n)}
     if {name: tuple(weight.shape) for name, weight in weights.items()} != expected:
-        raise MechprobeError(f"{path} has weights that don't fit its recipe. {remedy}")
+        raise MechprobeError(f"{path} has weights that don't fit its recipe. Save the toy again.")
     facts = weights.pop("facts")
     return build_toy(recipe, seed, facts, weights)
