@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from mechprobe.probing import probe
     from mechprobe.results.store import load_result, save_result
     from mechprobe.results.summary import hardest
+    from mechprobe.runner.sweep import sweep
     from mechprobe.tasks.read import read_tasks
     from mechprobe.tasks.task import ProbeTask
     from mechprobe.toy.train import train_toy
@@ -47,6 +48,7 @@ _HOMES = {
     "read_tasks": "tasks.read",
     "report": "plot.report",
     "save_result": "results.store",
+    "sweep": "runner.sweep",
     "train_toy": "toy.train",
     "v_information": "probes.estimate",
 }
@@ -71,6 +73,7 @@ __all__ = [
     "read_tasks",
     "report",
     "save_result",
+    "sweep",
     "tasks",
     "toy",
     "train_toy",

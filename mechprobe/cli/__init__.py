@@ -8,12 +8,16 @@ import tyro
 
 from mechprobe.cli.check import check
 from mechprobe.cli.convert import convert
+from mechprobe.cli.demo import demo
 from mechprobe.cli.generate import generate
+from mechprobe.cli.probe import probe
 from mechprobe.cli.report import report
 from mechprobe.cli.toy import toy
 from mechprobe.errors import MechprobeError
 
 _COMMANDS: dict[str, Callable[..., Any]] = {
+    "demo": demo,
+    "probe": probe,
     "check": check,
     "convert": convert,
     "generate": generate,
@@ -25,6 +29,7 @@ _COMMANDS: dict[str, Callable[..., Any]] = {
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     try:
+        _refuse_repeats(sys.argv[1:] if arguments is None else arguments)
         status = tyro.extras.subcommand_cli_from_dict(
             _COMMANDS,
             prog="mechprobe",
@@ -39,3 +44,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("mechprobe: interrupted. Run the same command again to go on.", file=sys.stderr)
         return 130
     return status or 0
+
+
+def _refuse_repeats(arguments: Sequence[str]) -> None:
+    """The parser would silently keep only the last of `--model A --model B`."""
+    options = [a.split("=")[0].replace("_", "-") for a in arguments if a.startswith("--")]
+    for option in options:
+        if options.count(option) > 1:
+            raise MechprobeError(f"{option} is given twice. Give it once, with all its values.")

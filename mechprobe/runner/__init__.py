@@ -1,0 +1,1 @@
+"""Many runs: their keys and folders, resuming, shards and Ray."""

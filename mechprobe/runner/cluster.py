@@ -1,0 +1,79 @@
+"""One model's orders on a pool of Ray actors. Ray places the actors, restarts them and retries."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from mechprobe.errors import MechprobeError
+from mechprobe.runner.plan import Options
+from mechprobe.runner.sources import Placement, Source
+from mechprobe.runner.worker import Delivery, Failure, Order, Worker
+
+_RETRIES = 3
+
+
+def replica_needs(
+    nodes: Sequence[dict[str, float]], placement: Placement, replicas: int | None
+) -> tuple[int, dict[str, int]]:
+    """How many copies of a model to start on nodes with these resources, and what each holds.
+
+    By default, as many as there are GPUs for; without GPUs, one per node.
+    """
+    device = str(placement.device or "auto")
+    if device not in ("auto", "cpu", "cuda"):
+        raise MechprobeError(
+            f"On Ray, device can't be {device!r}: Ray hands out the GPUs. Give cpu or cuda."
+        )
+    wants_gpus = device == "cuda" or placement.gpus > 1
+    if wants_gpus or (device == "auto" and any(node.get("GPU") for node in nodes)):
+        room = sum(int(node.get("GPU", 0)) // placement.gpus for node in nodes)
+        if not room or device == "cpu":
+            raise MechprobeError(
+                f"No Ray node has {placement.gpus} GPU(s) for the device {device}, and a model "
+                "can't span nodes. Ask for fewer gpus, or leave device and gpus out."
+            )
+        return min(replicas or room, room), {"num_gpus": placement.gpus, "num_cpus": 1}
+    cores = [int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1]
+    if not cores:
+        raise MechprobeError("The Ray cluster has no CPUs. Start a node with --num-cpus.")
+    count = min(replicas or len(cores), sum(cores))
+    each = max(n for n in range(1, max(cores) + 1) if sum(c // n for c in cores) >= count)
+    return count, {"num_gpus": 0, "num_cpus": each if replicas else min(cores)}
+
+
+def on_ray(
+    ray: Any,
+    source: Source,
+    orders: Sequence[Order],
+    options: Options,
+    placement: Placement,
+    replicas: int | None,
+) -> Delivery:
+    """Each order's number and products, in the order in which they finish."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    count, needs = replica_needs(nodes, placement, replicas)
+    # Restarts are unlimited, so that an order that kills every worker fails alone.
+    replica = ray.remote(Worker).options(max_restarts=-1, max_task_retries=_RETRIES, **needs)
+    load, quiet = ray.put(source.load), dataclasses.replace(options, progress=False)
+    actors = [replica.remote(load, quiet) for _ in range(min(count, len(orders)))]
+    pool, waiting, cause = ray.util.ActorPool(actors), {order.number for order in orders}, ""
+    try:
+        for order in orders:
+            pool.submit(lambda actor, order: actor.all_products.remote(order), order)
+        while pool.has_next():
+            try:
+                number, products = pool.get_next_unordered()
+            except ray.exceptions.RayError as error:
+                cause = str(error).strip()
+            else:
+                waiting.remove(number)
+                yield number, products
+                del products
+            # An actor whose node has died may be waiting for the room that an idle one holds.
+            while (idle := pool.pop_idle()) is not None:
+                ray.kill(idle)
+    finally:
+        for actor in actors:
+            ray.kill(actor)
+    for number in sorted(waiting):
+        yield number, [Failure(f"No Ray worker lived to finish it. Ray's last error: {cause}")]

@@ -1,0 +1,99 @@
+"""Doing the jobs that are missing, and writing each run as soon as it is finished."""
+
+import dataclasses
+import itertools
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
+from datetime import timedelta
+
+import xarray as xr
+
+from mechprobe.activations.stored import Activations, load_activations
+from mechprobe.errors import MechprobeError
+from mechprobe.results.cells import visible
+from mechprobe.runner.folders import finish, resume
+from mechprobe.runner.plan import Job, Options
+from mechprobe.runner.sources import Source
+from mechprobe.runner.worker import Delivery, Failure, Order, Product, Worker
+
+Backend = Callable[[Source, Sequence[Order], Options], Delivery]
+
+
+def in_process(source: Source, orders: Sequence[Order], options: Options) -> Delivery:
+    """One model's orders, one after another."""
+    worker = Worker(source.load, options)
+    if options.progress:
+        _say(f"Loading {visible(source.name)}")
+    try:
+        for order in orders:
+            yield order.number, worker.products(order)
+    finally:
+        worker.release()
+
+
+def missing(jobs: Sequence[Job]) -> list[Order]:
+    """What is left to do. Runs that are there, or can't be done, are marked so."""
+    orders = []
+    for number, job in enumerate(jobs):
+        if job.error:
+            _fail(job, job.error)
+            continue
+        protocols = [run.protocol for run in job.runs if not resume(run)]
+        if (activations := lacks_activations(job)) or protocols:
+            orders.append(Order(number, job.task, job.edits, protocols, activations))
+    return orders
+
+
+def lacks_activations(job: Job) -> bool:
+    """Whether activations are to be kept, and their file is missing or damaged."""
+    try:
+        return job.kept is not None and load_activations(job.kept) is None
+    except MechprobeError:
+        return True
+
+
+def execute(
+    jobs: Sequence[Job], orders: Sequence[Order], options: Options, backend: Backend, command: str
+) -> None:
+    """Carry out the orders, a model at a time. Only a failure to write stops them."""
+    costs = {o.number: jobs[o.number].tokens * jobs[o.number].source.parameters for o in orders}
+    total, started, count = sum(costs.values()), time.monotonic(), itertools.count(1)
+    for source, same in itertools.groupby(orders, lambda order: jobs[order.number].source):
+        with closing(backend(source, list(same), options)) as delivery:
+            for number, products in delivery:
+                _write(jobs[number], products, command)
+                del costs[number], products
+                if options.progress and len(orders) > 1:
+                    left = sum(costs.values())
+                    seconds = round((time.monotonic() - started) * left / (total - left))
+                    _say(
+                        f"[{next(count)}/{len(orders)}] {visible(jobs[number].task.name)}"
+                        + (f"; {timedelta(seconds=seconds)} left in all" if left else "")
+                    )
+
+
+def _write(job: Job, products: Iterable[Product], command: str) -> None:
+    runs = {run.protocol: run for run in job.runs}
+    for product in products:
+        if isinstance(product, Failure):
+            _fail(job, product.message)
+        elif isinstance(product, Activations) and job.kept is not None:
+            product.save(job.kept)
+        elif isinstance(product, xr.Dataset):
+            finish(runs[product.attrs["protocol"]], product, command)
+
+
+def _fail(job: Job, message: str) -> None:
+    # If no run is missing, it was the activations that all of them were to have.
+    failed = [run for run in job.runs if run.status == "missing"] or job.runs
+    for run in failed:
+        run.status, run.error = "failed", message
+    run = failed[0]
+    what = dataclasses.replace(run, protocol="")
+    _say(f"mechprobe: {message}\n  Not done: {visible(str(what))}")
+
+
+def _say(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
