@@ -42,7 +42,7 @@ def usage(result: xr.Dataset) -> Figure:
     """
     check_result(result)
     if "erased_layer" not in result.dims:
-        raise MechprobeError("The result has no erasure test. Probe again with --usage.")
+        raise MechprobeError("The result has no erasure test. Probe again with --erase.")
     figure = new_figure(8.8, 3.5, [task_title(result), setting(result)])
     for panel, chart in zip(figure.subplots(1, 2), usage_charts(result), strict=True):
         _draw(panel, chart)
