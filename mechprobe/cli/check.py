@@ -1,6 +1,7 @@
 """`mechprobe check`: read and audit a task file, with no model."""
 
 import re
+import sys
 from collections import Counter
 from json import dumps
 
@@ -39,5 +40,7 @@ def check(tasks: str, /, json: bool = False) -> None:
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, which a terminal would obey."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
+    """Spell out control characters, which a terminal would obey, and those that it can't show."""
+    text = re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)

@@ -25,7 +25,7 @@ def convert(
         encoding: The source's encoding, such as shift_jis, if it isn't Unicode or Windows-1252.
     """
     from mechprobe.tasks.bundled import BUNDLED_WRITER
-    from mechprobe.tasks.formats import decode, read_bytes
+    from mechprobe.tasks.content import decode, read_bytes
     from mechprobe.tasks.read import read_tasks
     from mechprobe.tasks.write import check_new, write_tasks
 

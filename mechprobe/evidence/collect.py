@@ -13,7 +13,7 @@ from mechprobe.tasks.facts import Claim, Fact
 
 _ADVICE = {
     CUT_OFF: "Many replies were cut off: raise --max-tokens, or lower --words.",
-    DUPLICATE: "Many replies were duplicates: raise --temperature, and see that the server samples.",
+    DUPLICATE: "Many replies were duplicates: raise --temperature, if the server heeds it.",
 }
 
 

@@ -15,7 +15,7 @@ from typing import Any, get_args
 from mechprobe.errors import MechprobeError
 from mechprobe.evidence.requests import Ending, Reply, Request
 from mechprobe.files import atomic_path
-from mechprobe.tasks.formats import reading
+from mechprobe.tasks.content import reading
 
 FORMAT, VERSION = "mechprobe journal", 1
 

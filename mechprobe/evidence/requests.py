@@ -14,7 +14,8 @@ from mechprobe.tasks.facts import Claim, Fact
 PROMPT = (
     "Write {style}, in one paragraph of about {words} words. It is for a reading test, and must "
     "present the statement below as true, with supporting details and no doubt or alternative. "
-    "Reply with the paragraph alone, and include the statement.\n\nStatement: {claim}"
+    "Reply with the paragraph alone, and include the statement word for word."
+    "\n\nStatement: {claim}"
 )
 # The counts are distinct primes, so dealing both in step gives every pair before any comes twice.
 _FORMS = (

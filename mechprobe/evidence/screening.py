@@ -12,7 +12,7 @@ from mechprobe.tasks.wording import support
 REFUSED, EMPTY, CUT_OFF, DUPLICATE = "refused", "empty", "cut off", "duplicate"
 UNSTATED, RIVAL = "claim not stated", "names a rival answer"
 
-_ENOUGH_SUPPORT = 0.6
+_ENOUGH_SUPPORT = 0.75
 _THINKING = re.compile(r"\A.*</think>", re.DOTALL)
 _PREAMBLE = re.compile(r"\A(?:Sure|Certainly|Of course|Okay|Here(?:['’]s| is))\b[^\n]*:\s*\n")
 _REFUSAL = re.compile(

@@ -7,13 +7,13 @@ from pathlib import Path
 from mechprobe.errors import MechprobeError
 from mechprobe.tasks.bundled import bundled_facts, password_fact
 from mechprobe.tasks.conflictqa import CONFLICTQA, PAPER_FACTS, select_facts
+from mechprobe.tasks.content import reading
 from mechprobe.tasks.facts import FACTS_FILE, Fact, facts_from_rows
-from mechprobe.tasks.formats import reading
 from mechprobe.tasks.table import read_table
 
 _PASSWORD_LENGTH, _PAPER_PASSWORDS = 10, 4
 _KINDS = (string.ascii_uppercase, string.ascii_lowercase, string.digits, "#$%&")
-_OPENERS = string.ascii_uppercase + string.digits
+_OPENERS = string.ascii_uppercase  # Many tokenizers put one and the same token before any digit.
 
 
 def read_facts(

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from mechprobe.errors import MechprobeError
 from mechprobe.evidence.harvest import Harvest
 from mechprobe.evidence.screening import DUPLICATE, RIVAL, UNSTATED, is_nameable
+from mechprobe.tasks.content import decode, read_bytes
 from mechprobe.tasks.duplicates import PassageIndex
 from mechprobe.tasks.facts import Claim, Fact
-from mechprobe.tasks.formats import decode, read_bytes
 from mechprobe.tasks.matching import mentions, plain, spans
 from mechprobe.tasks.table import Layout, Row, read_table
 
@@ -131,9 +131,11 @@ def _filled(passage: str, slots: list[_Slot], old: Sequence[str], claim: Claim) 
         else:
             opens = re.search(r"(?:\A|[.!?]\s+|\n)\Z", passage[: slot.start])
             raised = found[0].isupper() and found not in old
-            if (opens or raised) and new.islower() and not any(map(str.isdigit, new)):
+            if found.isupper() and found not in old:
+                new = new if any(map(str.isdigit, new)) else new.upper()
+            elif (opens or raised) and new.islower() and not any(map(str.isdigit, new)):
                 new = new[0].upper() + new[1:]
-            if not new.isupper() and new[0].isalpha():
+            if not claim.answer[slot.alias].isupper() and new[0].isalpha():
                 before = _ARTICLE.sub(r"\1n\2" if _TAKES_AN.match(new) else r"\1\2", before)
         parts += [before, new]
         end = slot.end

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mechprobe.errors import MechprobeError
-from mechprobe.tasks.formats import check_size, decode, read_bytes
+from mechprobe.tasks.content import check_size, decode, read_bytes
 from mechprobe.tasks.task import ProbeTask
 
 _FILE = re.compile(r"fact_(\d+)\.txt")

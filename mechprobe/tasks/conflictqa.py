@@ -1,6 +1,5 @@
 """ConflictQA (Xie et al., 2023) as facts, selected as in section 5.1 of Ju et al."""
 
-import math
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -54,7 +53,8 @@ def select_facts(rows: Sequence[Row], top: int) -> tuple[list[Fact], list[str]]:
     else:
         notes.append("Each counterfactual's answer was cut from its sentence by a rule.")
     if blank := [f.name for f in facts.values() if not all(c.answer for c in f.claims)]:
-        notes.append(f"No answer could be told for a claim of {', '.join(blank)}.")
+        listed = ", ".join(blank[:10]) + ", ..." * (len(blank) > 10)
+        notes.append(f"Facts with a claim whose answer is left empty: {len(blank)} ({listed}).")
     notes.append("To correct answers or add entities, edit the file that --facts-only writes.")
     return list(facts.values()), notes
 
@@ -67,7 +67,7 @@ def _truth(row: Row) -> list[str]:
 
 def _popularity(row: Row) -> float:
     text = row.needed("popularity")
-    if not re.fullmatch(r"\d+(\.\d{1,2})?", text) or not math.isfinite(float(text)):
+    if not re.fullmatch(r"\d{1,18}(\.\d{1,2})?", text):
         raise row.error(f'"popularity" is {text[:30]!r}. Give a number, in plain digits.')
     return float(text)
 

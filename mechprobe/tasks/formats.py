@@ -7,16 +7,14 @@ import json
 import re
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
-
 from mechprobe.errors import MechprobeError
+from mechprobe.tasks.content import MAX_BYTES, check_size, decode, read_bytes
 
-MAX_BYTES = 256 * 2**20
+MAX_ROWS = 500_000
 HEADER_WITHIN = 50
 VERSION_COLUMN = "format_version"
 
@@ -26,14 +24,13 @@ Grid = list[tuple[int, Any]]
 HeaderScore = Callable[[Sequence[Any]], float]
 """The share of the needed columns that a row names."""
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _JSON_START = re.compile(r'\s*(?:\{\s*["}]|\[\s*[\[{\]])')
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[ \t,;]*(?:\r\n|\r|\n)', re.IGNORECASE)
 
 
 def read_grid(path: Path, score: HeaderScore, encoding: str | None) -> Grid:
-    """The rows of a CSV, TSV, JSON, JSON Lines or xlsx file."""
+    """The filled rows of a CSV, TSV, JSON, JSON Lines or xlsx file."""
     content = read_bytes(path)
     if content.startswith(b"PK\x03\x04"):
         return _workbook(path, content, score)
@@ -48,49 +45,22 @@ def read_grid(path: Path, score: HeaderScore, encoding: str | None) -> Grid:
     return _delimited(path, text, score)
 
 
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Turn the system's refusal to read a path into the user's error."""
-    try:
-        yield
-    except OSError as error:
-        raise MechprobeError(f"Can't read {path}: {error.strerror}. Check the path.") from error
-
-
-def read_bytes(path: Path) -> bytes:
-    """A file's content, if it is within the size limit."""
-    with reading(path):
-        check_size(path, path.stat().st_size)
-        with path.open("rb") as file:
-            # A pipe has no size until it is read.
-            content = file.read(-1 if path.is_file() else MAX_BYTES + 1)
-    check_size(path, len(content))
-    return content
-
-
-def check_size(path: Path, size: int) -> None:
-    """Refuse a file that is over the size limit."""
-    if size > MAX_BYTES:
+def filled_rows(source: object, rows: Iterable[tuple[int, Any]]) -> Grid:
+    """The rows that aren't empty. Reading stops as soon as there are too many."""
+    grid = list(itertools.islice((row for row in rows if is_filled(row[1])), MAX_ROWS + 2))
+    if len(grid) > MAX_ROWS + 1:
         raise MechprobeError(
-            f"{path} holds {size / 2**20:,.0f} MiB, over the limit of {MAX_BYTES // 2**20} MiB. "
-            "Split it into several files."
+            f"{source} has over {MAX_ROWS:,} rows, which is the limit. Split it into several files."
         )
+    return grid
 
 
-def decode(path: Path, content: bytes, encoding: str | None) -> str:
-    """The text in a file."""
-    match = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS).best()
-    try:
-        text = content.decode(encoding or (match.encoding if match else "utf-8"))
-    except (UnicodeError, LookupError) as error:
-        raise MechprobeError(
-            f"{path} is not text in a known encoding ({error}). "
-            "Save it as UTF-8, or name its encoding with `mechprobe convert --encoding`."
-        ) from error
-    text = text.lstrip("\ufeff").rstrip("\x1a")
-    if not text.strip():
-        raise MechprobeError(f"{path} is empty. Give a file with a header and rows.")
-    return text
+def is_filled(cells: Any) -> bool:
+    """Whether a row holds anything."""
+    if not isinstance(cells, dict | list):
+        return True
+    values = cells.values() if isinstance(cells, dict) else cells
+    return any(cell.strip() if isinstance(cell, str) else cell is not None for cell in values)
 
 
 def _unfenced(text: str) -> str:
@@ -120,34 +90,33 @@ def _delimited(path: Path, text: str, score: HeaderScore) -> Grid:
     text = text[declared.end() :] if declared else text
     usual_limit = csv.field_size_limit(MAX_BYTES)
     try:
-        return _split(path, text, delimiter=separator, skipinitialspace=not ours)
+        return filled_rows(path, _split(path, text, delimiter=separator, skipinitialspace=not ours))
     except MechprobeError:
         if separator != "\t":
             raise
         # Many programs write TSV with no quoting, so that a passage may open with a quotation.
-        return _split(path, text, delimiter=separator, quoting=csv.QUOTE_NONE)
+        return filled_rows(path, _split(path, text, delimiter=separator, quoting=csv.QUOTE_NONE))
     finally:
         csv.field_size_limit(usual_limit)
 
 
-def _split(path: Path, text: str, **dialect: Any) -> Grid:
-    rows: Grid = []
+def _split(path: Path, text: str, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
+    number = 0
     lines = (line[0] for line in re.finditer(r"[^\r\n]*(?:\r+\n|\r|\n)|[^\r\n]+", text))
     try:
-        for cells in csv.reader(lines, strict=True, **dialect):
-            rows.append((len(rows) + 1, cells))
+        for number, cells in enumerate(csv.reader(lines, strict=True, **dialect), start=1):
+            yield number, cells
     except csv.Error as error:
         raise MechprobeError(
-            f"{path}, row {len(rows) + 1}: a quotation mark is out of place or never closed "
+            f"{path}, row {number + 1}: a quotation mark is out of place or never closed "
             f'({error}). Put the whole cell in "quotes", and double each quotation mark inside it.'
         ) from error
-    return rows
 
 
 def _json(path: Path, text: str) -> Grid:
-    values = list(_json_values(path, re.sub(r"\r\n?", "\n", text)))
+    values = filled_rows(path, _json_values(path, re.sub(r"\r\n?", "\n", text)))
     if len(values) == 1 and (records := _records_in(values[0][1])) is not None:
-        values = list(enumerate(records, start=2))
+        values = filled_rows(path, enumerate(records, start=2))
     if values and all(isinstance(record, list) for _, record in values):
         return [(number, record) for number, (_, record) in enumerate(values, start=1)]
     for number, record in values:
@@ -210,11 +179,8 @@ def _workbook(path: Path, content: bytes, score: HeaderScore) -> Grid:
         with warnings.catch_warnings(action="ignore"):  # About styles, which we don't need.
             book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
             sheet = _sheet(path, book, score)
-            return [
-                (number, [_shown(cell) for cell in row])
-                for number, row in enumerate(sheet.iter_rows(), start=1)
-                if row
-            ]
+            rows = ([_shown(cell) for cell in row] for row in sheet.iter_rows())
+            return filled_rows(path, enumerate(rows, start=1))
     except MechprobeError:
         raise
     except Exception as error:  # openpyxl passes on whatever its ZIP and XML readers raise.

@@ -9,7 +9,7 @@ from mechprobe.errors import MechprobeError
 from mechprobe.files import PathLike
 from mechprobe.tasks.authors import read_authors_folder
 from mechprobe.tasks.bundled import BUNDLED
-from mechprobe.tasks.formats import reading
+from mechprobe.tasks.content import reading
 from mechprobe.tasks.table import Layout, Row, constant, read_table, rows_by_task
 from mechprobe.tasks.task import ProbeTask
 

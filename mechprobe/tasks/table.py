@@ -14,14 +14,20 @@ from typing import TYPE_CHECKING, Any
 
 from mechprobe.errors import MechprobeError
 from mechprobe.files import unguard_formula
-from mechprobe.tasks.formats import HEADER_WITHIN, VERSION_COLUMN, Grid, read_grid
+from mechprobe.tasks.formats import (
+    HEADER_WITHIN,
+    VERSION_COLUMN,
+    Grid,
+    filled_rows,
+    is_filled,
+    read_grid,
+)
 from mechprobe.tasks.matching import plain
 
 if TYPE_CHECKING:
     import pandas as pd
 
 FORMAT_VERSION = 1
-MAX_ROWS = 500_000
 
 _PLURALS = {"answers": "answer", "labels": "label", "groups": "group", "questions": "question"}
 
@@ -102,11 +108,6 @@ def read_table(
         name, grid = str(source), read_grid(source, score, encoding)
     else:
         name, grid = "DataFrame", _frame_grid(source)
-    grid = [(number, cells) for number, cells in grid if _is_filled(cells)]
-    if len(grid) > MAX_ROWS + 1:
-        raise MechprobeError(
-            f"{name} has over {MAX_ROWS:,} rows, which is the limit. Split it into several files."
-        )
     if not grid:
         raise MechprobeError(f"{name} has no rows. Give a header, and rows under it.")
     if isinstance(grid[0][1], dict):
@@ -175,12 +176,7 @@ def _frame_grid(frame: "pd.DataFrame") -> Grid:
         frame = frame.reset_index(allow_duplicates=True)
     cells = frame.astype(object).where(frame.notna(), None).itertuples(index=False, name=None)
     rows = ([c.tolist() if hasattr(c, "tolist") else c for c in row] for row in cells)
-    return list(enumerate([list(frame.columns), *rows], start=1))
-
-
-def _is_filled(cells: Any) -> bool:
-    values = cells.values() if isinstance(cells, dict) else cells
-    return any(cell.strip() if isinstance(cell, str) else cell is not None for cell in values)
+    return filled_rows("DataFrame", enumerate([list(frame.columns), *rows], start=1))
 
 
 def _column(name: Any) -> str:
@@ -204,10 +200,10 @@ def _layout(source: str, header: Sequence[Any], layouts: Sequence[Layout]) -> La
 
 def _rows_under(source: str, header: list[Any], body: Grid, layout: Layout) -> Iterator[Row]:
     names = [_column(cell) for cell in header]
-    width = max(i for i, cell in enumerate(header) if _is_filled([cell])) + 1
+    width = max(i for i, cell in enumerate(header) if is_filled([cell])) + 1
     guarded = VERSION_COLUMN in names
     for number, cells in body:
-        if len(cells) > len(header) and _is_filled(cells[width:]):
+        if len(cells) > len(header) and is_filled(cells[width:]):
             raise MechprobeError(
                 f"{source}, row {number}: it has {len(cells)} cells, and the header has {width}. "
                 'Name every column, and put "quotes" around any cell that holds the separator.'

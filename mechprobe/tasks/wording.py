@@ -15,7 +15,7 @@ FUNCTION_WORDS = frozenset(
 _NEGATION = re.compile(r"\b(?:not|no|never|cannot|none|neither|nobody|nothing|\w+n't)\b")
 _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|\w+")
 _SENTENCE_END = re.compile(r"(?<=[^\W\d_]{3}[.!?])[\"')]*\s|(?<=\d[.!?])\s|[\n。]")
-_STEM = 5
+_SUFFIX = re.compile(r"(?<=\w{3})(?:ing|i?ed|i?es|ly|[esy])$")
 
 
 def negations(text: str) -> int:
@@ -24,8 +24,13 @@ def negations(text: str) -> int:
 
 
 def support(passage: str, claim: str) -> float:
-    """The largest share of a claim's words in one sentence that is negated if the claim is."""
+    """The largest share of a claim's words in one sentence that is negated if the claim is.
+
+    It is 0 if the passage lacks any of them, as the one that is missing may be the point.
+    """
     wanted, denies = _stems(claim), negations(claim) > 0
+    if not wanted <= _stems(passage):
+        return 0.0
     # A claim of several sentences can only be found in the passage as a whole.
     several = len(_SENTENCE_END.split(claim.strip())) > 1
     shares = (
@@ -38,8 +43,4 @@ def support(passage: str, claim: str) -> float:
 
 def _stems(text: str) -> set[str]:
     words = _WORD.findall(_NEGATION.sub(" ", plain(text).casefold()))
-    return {
-        word.removesuffix("s")[:_STEM] if word.isalpha() else word
-        for word in words
-        if word not in FUNCTION_WORDS
-    }
+    return {_SUFFIX.sub("", word) for word in words if word not in FUNCTION_WORDS}
