@@ -36,6 +36,7 @@ def probe(
     erase: bool = False,
     erase_layers: str | None = None,
     erase_onward: bool = False,
+    erase_positions: Literal["question", "last", "all"] = "question",
     seed: int = 0,
     device: str | None = None,
     dtype: str | None = None,
@@ -70,6 +71,7 @@ def probe(
         erase: Test whether the model uses the label, by erasing it at six layers in turn.
         erase_layers: Erase at these layers instead, such as 4,8,12.
         erase_onward: Erase from each layer to the last.
+        erase_positions: The tokens to erase at. all takes in the evidence and the answer.
         seed: Fixes the splits and the controls.
         device: cpu, cuda or cuda:N. The default is a GPU where there is one.
         dtype: The default is float32 up to 3 billion parameters, and bfloat16 above.
@@ -103,14 +105,16 @@ def probe(
     from mechprobe.runner.sources import Placement
     from mechprobe.runner.sweep import Request, several
 
-    erasing = erase or erase_onward or erase_layers is not None
+    erasing = erase or erase_onward or erase_layers is not None or erase_positions != "question"
+    erased = None if erase_positions == "all" else erase_positions
+    usage = Erase(layers=erase_layers, positions=erased, onward=erase_onward, seed=seed)
     options = Options(
         sites=sites or None,
         layers=layer_numbers,
         positions=positions,
         template=template,
         controls=controls,
-        usage=Erase(layers=erase_layers, onward=erase_onward, seed=seed) if erasing else None,
+        usage=usage if erasing else None,
         seed=seed,
         batch_size=batch_size,
         memory_gb=memory_gb,
