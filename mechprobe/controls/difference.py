@@ -9,7 +9,7 @@ import xarray as xr
 from mechprobe.errors import MechprobeError
 from mechprobe.probes.inference import interval, whole_map_p
 from mechprobe.probes.splits import encode
-from mechprobe.results.cells import check_result, is_difference
+from mechprobe.results.cells import check_result, edit_names, is_difference
 from mechprobe.results.schema import CELL, attribute, build_result
 from mechprobe.sites import format_indices
 
@@ -131,5 +131,5 @@ def _side(result: xr.Dataset, other: xr.Dataset) -> str:
         result.attrs[key] for key in ("task", "model") if result.attrs[key] != other.attrs[key]
     ]
     if result.attrs["edits"] != other.attrs["edits"]:
-        parts += [edit["name"] for edit in attribute(result, "edits")] or ["intact"]
+        parts += edit_names(result) or ["intact"]
     return ", ".join(parts)

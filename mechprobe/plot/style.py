@@ -7,8 +7,8 @@ import xarray as xr
 from matplotlib import colormaps
 from matplotlib.colors import Colormap, ListedColormap, to_rgba
 
-from mechprobe.results.cells import is_difference
-from mechprobe.results.schema import SIGNIFICANCE_LEVEL, attribute
+from mechprobe.results.cells import edit_names, is_difference
+from mechprobe.results.schema import SIGNIFICANCE_LEVEL
 
 # Okabe and Ito's colours, which stay apart under colour blindness.
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -68,7 +68,6 @@ def setting(result: xr.Dataset) -> str:
     if is_difference(result):
         what = [result.attrs.get("comparison")]
     else:
-        edits = attribute(result, "edits") if "edits" in result.attrs else []
-        what = [result.attrs.get("model"), *(edit["name"] for edit in edits)]
+        what = [result.attrs.get("model"), *edit_names(result)]
     protocol = result.attrs.get("protocol")
     return " \N{MIDDLE DOT} ".join(filter(None, [*what, protocol and f"{protocol} protocol"]))

@@ -2,6 +2,7 @@
 
 import operator
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from mechprobe.errors import MechprobeError
-from mechprobe.results.schema import CELL, MEASURES, SIGNIFICANCE_LEVEL
+from mechprobe.results.schema import CELL, MEASURES, SIGNIFICANCE_LEVEL, attribute
 from mechprobe.sites import choose, format_indices
 
 
@@ -56,6 +57,13 @@ def check_result(result: object) -> None:
 def is_difference(result: xr.Dataset) -> bool:
     """Whether the bits are one map minus another."""
     return result.attrs.get("kind") == "difference"
+
+
+def edit_names(result: xr.Dataset) -> list[str]:
+    """The names of a result's edits, with a count where several share one."""
+    edits = attribute(result, "edits") if "edits" in result.attrs else []
+    counts = Counter(edit["name"] for edit in edits)
+    return [name if n == 1 else f"{name} \N{MULTIPLICATION SIGN}{n}" for name, n in counts.items()]
 
 
 def controls(result: xr.Dataset) -> list[str]:

@@ -78,8 +78,8 @@ def _place(result: xr.Dataset) -> list[str]:
         lines = [
             f"The label is easiest to read at {best}: {amount} "
             f"({_interval(best.low, best.high)}), with {best.accuracy:.0%} accuracy.",
-            f"{_passed(result)} {_TEST}{_by_site(result)}."
-            + (" The best of many cells tends to read high." if result.bits.size > 1 else ""),
+            *_rivals(result, best),
+            f"{_passed(result)} {_TEST}{_by_site(result)}.",
             *_last_token(result, best),
         ]
     else:
@@ -96,15 +96,40 @@ def _place(result: xr.Dataset) -> list[str]:
     return lines
 
 
-def _last_token(result: xr.Dataset, best: Cell) -> list[str]:
-    (last,) = ranked(result.isel(position=[-1]), 1)
-    if last.position == best.position:
+def _as_good(result: xr.Dataset, best: Cell) -> xr.DataArray:
+    """The cells that pass and lie within the best one's interval, itself among them."""
+    return passing(result) & (result.bits >= min(best.low, best.bits))
+
+
+def _rivals(result: xr.Dataset, best: Cell) -> list[str]:
+    if result.bits.size == 1:
         return []
+    near, caution = _as_good(result, best), "The best of many cells tends to read high."
+    if not (others := int(near.sum()) - 1):
+        return [f"No other cell that passes lies within that interval. {caution}"]
+    layers = result.layer.values[near.any(("site", "position")).values]
+    first, last = layers.min(), layers.max()
+    span = f"in layer {first}" if first == last else f"between layers {first} and {last}"
+    return [
+        f"It is not the only place: {others:,} more cell{'s lie' if others > 1 else ' lies'} "
+        f"within that interval, {span}. {caution}"
+    ]
+
+
+def _last_token(result: xr.Dataset, best: Cell) -> list[str]:
+    if result.sizes["position"] == 1:
+        return []
+    end = result.isel(position=[-1])
+    (last,) = ranked(end, 1)
     if not last.passes:
         return ["No cell at the last token passes."]
-    return [
-        f"At the last token, the best is {last.bits:z.2f} bits, at {last.site}, layer {last.layer}."
-    ]
+    first = end.layer.values[_as_good(end, last).any(("site", "position")).values].min()
+    if last == best and first == last.layer:
+        return []
+    line = (
+        f"At the last token, the best is {last.bits:z.2f} bits, at {last.site}, layer {last.layer}"
+    )
+    return [line + (f"; layer {first} is the first to come near." if first < last.layer else ".")]
 
 
 def _change(result: xr.Dataset) -> list[str]:

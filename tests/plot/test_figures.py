@@ -60,6 +60,11 @@ def test_a_difference_is_centred_on_zero():
     assert "a minus b" in figure.get_suptitle()
 
 
+def test_edits_that_share_a_name_are_counted():
+    result = make_result(edits=[{"name": "steer"}] * 10 + [{"name": "skip"}])
+    assert "tiny · steer ×10 · skip" in mp.plot.heatmap(result).get_suptitle()
+
+
 def test_heatmap_draws_a_control_with_its_own_marks():
     result = add_controls(make_result())
     figure = mp.plot.heatmap(result, control="beyond_tokens")

@@ -158,6 +158,7 @@ def test_fifty_unlike_runs_can_be_switched(open_report):
 def test_eighty_layers_fit_a_narrow_screen(open_report):
     page = open_report(add_attention(make_result(layers=range(80), sites=["mlp_out"]), heads=64))
     page.set_viewport_size({"width": 390, "height": 800})
+    expect(page.locator(".beside")).to_have_css("position", "static")
     cell(page, 0, 79, 0).click()
     expect(page.locator("#attention")).to_contain_text("layer 79")
     expect(page.locator("#attention h3")).to_be_in_viewport()

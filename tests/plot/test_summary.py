@@ -40,6 +40,16 @@ def test_the_first_finding_says_where_and_how_much():
     assert "2 of 120 cells pass" in said(result)
 
 
+def test_a_plateau_is_not_reported_as_one_place():
+    result = make_result(layers=[3, 5, 8, 13])
+    assert "No other cell that passes lies within" in said(result)
+    result.bits[0, 1:, -1], result.p_value[0, 1:, -1] = [0.85, 0.86, 0.87], 0.001
+    result.low[0, 1:, -1] = 0.7
+    result.bits[1, 0, -1] = 0.88  # As high, but it doesn't pass.
+    assert "3 more cells lie within that interval, between layers 5 and 13" in said(result)
+    assert "0.87 bits, at resid_post, layer 13; layer 5 is the first to come near" in said(result)
+
+
 @pytest.mark.parametrize("kind", ["map", "difference"])
 def test_noise_is_not_called_a_finding(kind):
     result = make_result(peak=0, kind=kind)

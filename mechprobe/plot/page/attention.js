@@ -73,7 +73,9 @@ class AttentionView {
       html("p", { class: "quiet" }, "The mean of these examples. “earlier” sums the other tokens."),
       pattern,
     );
-    this.body = html("div", {}, this.buttons, this.list, this.within);
+    const legend = html("p", { class: "quiet" }, "Each strip has a row per head, along the whole prompt.");
+    const caution = html("p", { class: "quiet" }, "Attention shows where a token looks, not what the model uses.");
+    this.body = html("div", {}, this.buttons, legend, this.list, this.within, caution);
     root.append(this.title, this.note, this.body);
     this.setPattern = circuitsvisSlot(pattern);
   }
@@ -126,13 +128,10 @@ class AttentionView {
     const head = this.head === null ? "mean of the heads" : `head ${this.head}`;
     const token = data.tokens[position].trim();
     this.title.textContent = `Where “${token}” attends in layer ${data.layers[layer]}, ${head}`;
-    this.note.textContent =
-      "The strip has a row for each head, along the whole prompt. " +
-      "Attention shows where a token looks, not what the model uses." +
-      (data.kept
-        ? ` To keep the file small, only a token's ${data.kept.head} largest weights are kept for` +
-          ` each head, and ${data.kept.mean} for the mean; the rest show as 0.`
-        : "");
+    this.note.textContent = data.kept
+      ? `To keep the file small, only a token's ${data.kept.head} largest weights are kept for` +
+        ` each head, and ${data.kept.mean} for the mean; the rest show as 0.`
+      : "";
     this.buttons.querySelectorAll("button").forEach((button, index) => {
       button.setAttribute("aria-pressed", index === (this.head ?? -1) + 1);
     });

@@ -46,6 +46,9 @@ function showAddressedRun() {
   showRun(byId(`numbers-${index}`) ? index : 0);
 }
 
+for (const event of ["click", "keydown"]) {
+  byId("heatmaps").addEventListener(event, () => byId("explorer").classList.add("in-use"), true);
+}
 mapMenu.onchange = showMap;
 if (runMenu) runMenu.onchange = () => (location.hash = `run-${runMenu.selectedIndex + 1}`);
 addEventListener("hashchange", showAddressedRun);
