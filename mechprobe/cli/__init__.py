@@ -6,9 +6,11 @@ from typing import Any
 
 import tyro
 
+from mechprobe.cli.accuracy import accuracy
 from mechprobe.cli.check import check
 from mechprobe.cli.convert import convert
 from mechprobe.cli.demo import demo
+from mechprobe.cli.doctor import doctor
 from mechprobe.cli.generate import generate
 from mechprobe.cli.probe import probe
 from mechprobe.cli.report import report
@@ -19,10 +21,12 @@ _COMMANDS: dict[str, Callable[..., Any]] = {
     "demo": demo,
     "probe": probe,
     "check": check,
+    "accuracy": accuracy,
     "convert": convert,
     "generate": generate,
     "report": report,
     "toy": toy,
+    "doctor": doctor,
 }
 
 

@@ -1,0 +1,73 @@
+import dataclasses
+
+import numpy as np
+import pytest
+import xarray as xr
+from scipy.stats import ttest_rel
+
+import mechprobe as mp
+from tests.checkpoints import save_checkpoint
+
+
+@pytest.fixture(scope="module")
+def intact(llama, task):
+    return mp.probe(llama, task)
+
+
+def test_an_ablation_shows_where_it_acts_and_nowhere_before(llama, task, intact, tmp_path):
+    ablated = mp.probe(llama, task, edits=[mp.Skip("attn_out", 1)])
+    change = mp.compare(ablated, intact)
+    np.testing.assert_allclose(change.bits, ablated.bits - intact.bits, atol=1e-6)
+    assert (change.bits.sel(layer=0) == 0).all()
+    assert (change.p_value.sel(layer=0) == 1).all()
+    assert (change.p_value.sel(layer=1, site="attn_out") <= 0.05).any()
+    assert change.attrs["comparison"] == "skip attn_out 1 minus intact"
+    xr.testing.assert_allclose(mp.compare(intact, ablated).p_value, change.p_value)
+    mp.save_result(change, tmp_path / "change.nc")
+    assert mp.load_result(tmp_path / "change.nc").identical(change)
+    assert "differ most" in mp.report(change, tmp_path / "change.html").read_text()
+
+
+@pytest.mark.parametrize(("protocol", "widening"), [("paper", 1), ("calibrated", 2**0.5)])
+def test_the_interval_is_a_paired_t_interval(llama, task, protocol, widening):
+    cell = {"protocol": protocol, "sites": "resid_post", "layers": 2, "positions": "last"}
+    a, b = (mp.probe(llama, task, edits=e, **cell) for e in ([], [mp.Skip("mlp_out")]))
+    values = [r.pointwise.dropna("example").values.ravel() for r in (a, b)]
+    low, high = ttest_rel(*values).confidence_interval()
+    change = mp.compare(a, b)
+    assert (change.high - change.low).item() == pytest.approx(widening * (high - low), rel=1e-4)
+
+
+def test_base_and_chat_pair_without_the_markup(tmp_path, task, intact):
+    base = mp.probe(save_checkpoint(tmp_path, chat=False), task)
+    base, chat = (result.isel(position=[*range(8), -3, -2, -1]) for result in (base, intact))
+    chat["token"] = chat.token.where(chat.role != "cue", base.token.values)
+    change = mp.compare(chat.isel(position=[*range(9), -1]), base.isel(position=[*range(8), -1]))
+    assert "".join(change.token.values) == " What is the colour of the door?:"
+
+
+def test_added_evidence_pairs_and_other_passages_are_flagged(llama, task, intact):
+    for form, flagged in (("{} The laptop is old.", False), ("The laptop is old. {}", True)):
+        longer = dataclasses.replace(task, evidence=[form.format(e) for e in task.evidence])
+        warnings = mp.compare(mp.probe(llama, longer), intact).attrs["warnings"]
+        assert ("paired by their order" in warnings) == flagged
+
+
+def test_results_that_cannot_be_paired_are_refused_with_the_reason(llama, task, intact):
+    def other(task=task, **options):
+        return mp.probe(llama, task, **options)
+
+    for result, reason in [
+        (other(seed=1), "seeds differ"),
+        (other(protocol="paper"), "protocols differ"),
+        (intact.sel(layer=[0, 1]), r"layers differ \(0-1 against 0-2\)"),
+        (intact.sel(site=["mlp_out"]), "sites differ"),
+        (other(dataclasses.replace(task, question="What colour?")), "tokens differ"),
+        (other(task.select(range(30))), "30 and 36 examples"),
+        (other(task.select([*range(1, 36), 0])), "labels differ at example 0"),
+        (other(task.select([*range(3, 36), 0, 1, 2])), "another order"),
+        (other(dataclasses.replace(task, groups=[i // 3 for i in range(36)])), "grouped"),
+        (mp.compare(intact, intact), "already a difference"),
+    ]:
+        with pytest.raises(mp.MechprobeError, match=reason):
+            mp.compare(result, intact)

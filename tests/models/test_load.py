@@ -1,0 +1,205 @@
+import json
+import shutil
+
+import httpx
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformer_lens import HookedTransformer
+
+import mechprobe as mp
+from mechprobe.cli import main
+from mechprobe.models import agreement, hub
+from mechprobe.models.assemble import with_random_weights
+from mechprobe.models.devices import pick_dtype
+from tests import oracle
+from tests.checkpoints import attention_only, save_checkpoint
+
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"num_key_value_heads": 4, "chat": False},
+        {"num_key_value_heads": 1, "rms_norm_eps": 0.1},
+        {"attention_bias": True, "tie_word_embeddings": True},
+        {"head_dim": 16},
+        {"rope_parameters": LLAMA3_ROPE},
+        {"rope_parameters": {"rope_type": "linear", "rope_theta": 100.0, "factor": 4.0}},
+        {"design": "gpt2"},
+        {"design": "gpt_neox", "use_parallel_residual": False},
+    ],
+    ids=str,
+)
+def test_checkpoints_of_each_design_match_hugging_face(tmp_path, task, settings):
+    folder = save_checkpoint(tmp_path, **settings)
+    oracle.assert_matches(mp.capture(folder, task.select([0, 4])), oracle.load(folder))
+
+
+@pytest.mark.parametrize(
+    ("name", "tolerance"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", 1e-4),
+        ("openai-community/gpt2", 1e-4),
+        ("EleutherAI/pythia-70m", 5e-3),  # Its attention scores are large enough to lose digits.
+    ],
+)
+def test_real_models_match_hugging_face(task, name, tolerance):
+    model = mp.load_model(name, device="cpu")
+    assert isinstance(model.hooked, HookedTransformer)
+    assert model.cfg.dtype == torch.float32
+    acts = mp.capture(model, task.select([0, 4, 2]))
+    oracle.assert_matches(acts, oracle.load(name), tolerance=tolerance)
+
+
+def test_the_hooked_model_is_usable_by_itself(llama, reference):
+    tokens = llama.hooked.to_tokens("the door")
+    assert tokens[0].tolist() == llama.tokenizer("the door")["input_ids"]
+    expected = oracle.run(reference, tokens[0].tolist())[1]
+    torch.testing.assert_close(llama.hooked("the door")[0], expected, atol=1e-4, rtol=1e-4)
+
+
+def test_dtype_is_chosen_by_size_not_by_the_checkpoint(tmp_path, task):
+    folder = save_checkpoint(tmp_path, dtype=torch.bfloat16)
+    full = mp.capture(folder, task)
+    half = mp.capture(mp.load_model(folder, dtype="bfloat16"), task)
+    assert (full.values.dtype, half.values.dtype) == (torch.float32, torch.bfloat16)
+    assert (half.values - full.values).norm() < 0.05 * full.values.norm()
+    assert pick_dtype(None, torch.device("cpu"), 7 * 10**9) == torch.bfloat16
+
+
+def test_a_users_own_model_is_used_as_it_is_and_known_by_its_weights():
+    hooked = attention_only()
+    model = mp.load_model(hooked)
+    assert model.hooked is hooked
+    assert mp.load_model(model) is model
+    hooked.W_E.data[0, 0] += 1
+    assert mp.load_model(hooked).revision != model.revision
+
+
+def test_a_folders_revision_follows_its_weights(tmp_path, llama):
+    assert mp.load_model(save_checkpoint(tmp_path / "same")).revision == llama.revision
+    assert mp.load_model(save_checkpoint(tmp_path / "other", seed=1)).revision != llama.revision
+
+
+def test_random_weights_are_seeded_and_leave_the_model_alone(llama):
+    before = llama.hooked.W_E.clone()
+    first, again, other = (with_random_weights(llama, seed).hooked for seed in (0, 0, 1))
+    assert torch.equal(first.W_Q, again.W_Q)
+    assert not torch.equal(first.W_Q, other.W_Q)
+    assert first.W_E.std().item() == pytest.approx(0.02, rel=0.05)
+    assert (first.ln_final.w == 1).all()
+    assert torch.equal(llama.hooked.W_E, before)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"device": "abacus"}, "Choose cpu, cuda"),
+        ({"dtype": "int8"}, "Choose from float32"),
+        ({"gpus": 99}, "gpus can't be 99"),
+        ({"revision": "main"}, "no revisions"),
+    ],
+)
+def test_bad_options_are_named(llama_folder, options, message):
+    with pytest.raises(mp.MechprobeError, match=message):
+        mp.load_model(llama_folder, **options)
+
+
+def test_what_is_no_model_is_refused(tmp_path, reference):
+    for source, message in [
+        (tmp_path, "no config.json"),
+        (tmp_path / "missing", "not a folder"),
+        (reference, "not a model that mechprobe can hook"),
+    ]:
+        with pytest.raises(mp.MechprobeError, match=message):
+            mp.load_model(source)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "quantised"),
+        ({"mlp_bias": True}, "gate bias"),
+        ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0}}, "yarn"),
+    ],
+)
+def test_designs_that_would_give_wrong_sites_are_refused(tmp_path, llama_folder, change, message):
+    config = shutil.copytree(llama_folder, tmp_path / "odd") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(mp.MechprobeError, match=message):
+        mp.load_model(config.parent)
+
+
+@pytest.mark.parametrize("design", ["bert", "mamba"])
+def test_other_kinds_of_model_are_refused(tmp_path, design):
+    with pytest.raises(mp.MechprobeError, match="can't give the sites"):
+        mp.load_model(save_checkpoint(tmp_path, design))
+
+
+@pytest.mark.parametrize("design", ["qwen2", "mistral", "gemma2", "olmo2"])
+def test_any_other_design_is_right_or_refused(tmp_path, task, design):
+    folder = save_checkpoint(tmp_path, design, head_dim=8)
+    try:
+        acts = mp.capture(folder, task.select([0]))
+    except mp.MechprobeError as error:
+        assert "can't give the sites" in str(error)
+        return
+    output = oracle.load(folder)(torch.tensor(acts.input_ids), output_hidden_states=True)
+    before, after = (output.hidden_states[n][0, acts.token_index[0]] for n in (1, 2))
+    residual, mlp, attention = acts.values[0, :, 1]
+    torch.testing.assert_close(residual, after, atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(before + attention + mlp, after, atol=1e-3, rtol=1e-3)
+
+
+def test_missing_weights_are_never_left_random(tmp_path, llama_folder):
+    file = shutil.copytree(llama_folder, tmp_path / "part") / "model.safetensors"
+    weights = {name: w.clone() for name, w in load_file(file).items() if "1.mlp.up" not in name}
+    save_file(weights, file, {"format": "pt"})
+    with pytest.raises(mp.MechprobeError, match="lacks 1 of its weights"):
+        mp.load_model(file.parent)
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [("GatedRepoError", "is gated.*HF_TOKEN"), ("RepositoryNotFoundError", "Check the name")],
+)
+def test_the_hubs_refusals_come_with_a_remedy(monkeypatch, error, message):
+    from huggingface_hub import errors
+
+    def refuse(*arguments, **options):
+        response = httpx.Response(403, request=httpx.Request("GET", "http://127.0.0.1/"))
+        raise getattr(errors, error)("403 Client Error", response=response)
+
+    monkeypatch.setattr(hub, "hf_hub_download", refuse)
+    with pytest.raises(mp.MechprobeError, match=message):
+        mp.load_model("meta-llama/Llama-2-7b-hf")
+
+
+def test_doctor_passes_a_sound_model(llama_folder, capsys):
+    assert main(["doctor", "--model", str(llama_folder), "--device", "cpu"]) == 0
+    printed = capsys.readouterr().out
+    assert printed.count(" ok") == 4
+    assert f"torch {torch.__version__}" in printed
+    assert "device: cpu" in printed
+
+
+def test_doctor_fails_a_model_that_differs(llama_folder, capsys, monkeypatch):
+    measure = agreement.disagreement
+
+    def with_a_wrong_epsilon(model, reference):
+        model.hooked.blocks[2].ln2.eps = 1.0
+        return measure(model, reference)
+
+    monkeypatch.setattr(agreement, "disagreement", with_a_wrong_epsilon)
+    assert main(["doctor", "--model", str(llama_folder)]) == 1
+    verdicts = {line.split()[0]: line.split()[-1] for line in capsys.readouterr().out.splitlines()}
+    assert (verdicts["attn_out"], verdicts["mlp_out"]) == ("ok", "DIFFERS")
