@@ -3,6 +3,7 @@
 python benchmarks/calibration.py [--maps 200] [--parts truth alarms large-maps coverage cost]
 """
 
+import cProfile
 import time
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -14,6 +15,7 @@ from scipy.special import log_softmax
 
 from mechprobe import v_information
 from mechprobe.probes.inference import whole_map_p
+from mechprobe.probes.permutation import fit_by_labelling, permute
 from mechprobe.probes.splits import assign_folds, holdout
 
 CELLS = 12
@@ -69,6 +71,13 @@ DESIGNS = {
     "24 groups of 1 to 20": design([60] * 2, [20, 10, 5, 5, 4, 4, 3, 3, 2, 2, 1, 1]),
     "Skewed, 15 and 5 groups of 3, 64 features": design([45, 15], [3], d=64),
     "50 pairs of twins with opposite labels": Design(np.arange(100) % 2, np.arange(100) // 2),
+}
+# The last two are just too large for the permutation test, and rest on flipping signs alone.
+LARGE_DESIGNS = {
+    "2 labels of 10, 32 features": design([10] * 2, d=32),
+    "20 groups of 3, 4 features": design([30] * 2, [3], d=4),
+    "2 labels of 51": design([51] * 2),
+    "Skewed, 92 and 10, 4 features": design([92, 10], d=4),
 }
 
 
@@ -139,19 +148,16 @@ def conditional(case: Design, k: int, signal: float = 1.0) -> tuple[float, float
     return truth, bits[:-1].mean().item(), bits[-1].item()
 
 
-def p_value_cost(protocol: str, cells: int = 48) -> float:
+def p_value_cost(protocol: str, examples: int, cells: int = 96) -> float:
     """The CPU time of the p-values, as a share of the rest of an estimate."""
-    case = design([100] * 4, d=576)
+    case = design([examples // 4] * 4, d=576)
     x = case.draw(np.random.default_rng(3), cells, signal=2)
     v_information(x[:, :2], case.labels, protocol)
-    started = time.process_time()
-    estimate = v_information(x, case.labels, protocol)
-    estimated = time.process_time()
-    # The paper's protocols test each cell against two nulls.
-    for _ in range(1 if protocol == "calibrated" else 2):
-        whole_map_p(estimate.pointwise)
-    cost = time.process_time() - estimated
-    return cost / (estimated - started - cost)
+    profile = cProfile.Profile(time.process_time, builtins=False)
+    profile.runcall(v_information, x, case.labels, protocol)
+    seconds = {entry.code: entry.totaltime for entry in profile.getstats()}
+    cost = sum(seconds.get(f.__code__, 0) for f in (whole_map_p, permute, fit_by_labelling))
+    return cost / (seconds[v_information.__code__] - cost)
 
 
 def row(*cells: str | float) -> None:
@@ -200,18 +206,18 @@ def main(maps: int = 200, parts: tuple[Part, ...] = get_args(Part)) -> None:
             others = [noise(case, protocol, maps)[0] for protocol in ("paper", "paper-code")]
             row(name, alarms, *others, planted_found(case, maps), f"{bits:.3f}")
     if "large-maps" in parts:
-        header(f"False alarms in {LARGE_MAP} cells of 4 features", "`calibrated`")
-        row("2 labels of 10", noise(design([10] * 2, d=4), "calibrated", maps, LARGE_MAP)[0])
-        row("20 groups of 3", noise(design([30] * 2, [3], 4), "calibrated", maps, LARGE_MAP)[0])
+        header(f"False alarms in {LARGE_MAP} cells", "`calibrated`")
+        for name, case in LARGE_DESIGNS.items():
+            row(name, noise(case, "calibrated", maps, LARGE_MAP)[0])
     if "coverage" in parts:
         header("Coverage", "Signal 1", "2", "4", "`paper`, 2")
         for name, case in DESIGNS.items():
             rates = [coverage(case, "calibrated", signal, maps) for signal in (1, 2, 4)]
             row(name, *rates, coverage(case, "paper", 2, maps))
     if "cost" in parts:
-        header("Protocol", "Extra time for `p_value`")
+        header("Extra time for `p_value`", "400 examples", "100", "40")
         for protocol in ("calibrated", "paper"):
-            row(f"`{protocol}`", p_value_cost(protocol))
+            row(f"`{protocol}`", *(p_value_cost(protocol, n) for n in (400, 100, 40)))
 
 
 if __name__ == "__main__":

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from mechprobe.probes.features import Cells, centre, spread, standardise
 from mechprobe.probes.inference import interval
+from mechprobe.probes.permutation import MAX_UNITS, Permutations, fit_by_labelling, permute
 from mechprobe.probes.ridge import TALL_PENALTIES, Scores, Targets, is_tall, nested_scores
 from mechprobe.probes.softmax import best_terms, fit_softmax
-from mechprobe.probes.splits import Codes, assign_folds
+from mechprobe.probes.splits import Codes, assign_folds, encode
 
 # What a probe must gain over the null, in nats on all its tuning rows, to be used at all.
 _LEAST_GAIN = 2.0
@@ -27,7 +28,7 @@ class Plan:
     """What all cells share. Examples are sorted by fold, and `order` says where each came from.
 
     `units` counts the examples that can be taken as independent, and `unit_share` is the share of
-    all examples that stand or fall with a typical one.
+    all examples that stand or fall with a typical one. Only a small task has `permutations`.
     A probe has to beat `null`: the labels' shares, or a probe on the baseline. `given` holds that
     probe's ridge scores, and `basis` spans the baseline if it is narrow.
     """
@@ -38,6 +39,7 @@ class Plan:
     groups: Int[Tensor, " example"]
     units: int
     unit_share: float
+    permutations: Permutations | None
     null: LogProbabilities
     given: Float[Tensor, "1 fold example label"] | None = None
     basis: Float[Tensor, "example rank"] | None = None
@@ -48,12 +50,16 @@ class Scored(NamedTuple):
 
     `instability` is the share of the bits' variance that is owed to the choice of training
     examples. `mistake` is how far the mean would fall if one more unit were classed wrongly.
+    `fit` is the permutation test's statistic, and `rivals` its largest in a chunk of cells under
+    each permutation. Both are 0 where that test isn't made.
     """
 
     pointwise: Float[Tensor, "cell example"]
     accuracy: Float[Tensor, " cell"]
     instability: Float[Tensor, " cell"]
     mistake: Float[Tensor, " cell"]
+    fit: Float[Tensor, " cell"]
+    rivals: Float[Tensor, "chunk permutation"]
 
 
 def make_plan(labels: Codes, groups: Codes, seed: int, device: torch.device) -> Plan:
@@ -64,15 +70,17 @@ def make_plan(labels: Codes, groups: Codes, seed: int, device: torch.device) -> 
     spans = tuple(slice(start, stop) for start, stop in pairwise(edges) if stop > start)
     targets = torch.as_tensor(np.eye(labels.max() + 1)[labels[order]], device=device)
     # A group of one label may be one example many times over, so it counts once.
-    sizes = np.bincount(groups)
     pure = np.bincount(np.unique(np.stack([groups, labels]), axis=1)[0]) == 1
+    units, names = encode("units", np.where(pure[groups], groups, ~np.arange(len(groups)))[order])
+    small = len(names) <= MAX_UNITS
     return Plan(
         order=torch.as_tensor(order, device=device),
         folds=spans,
         targets=targets,
         groups=torch.as_tensor(groups[order], device=device),
-        units=int(np.where(pure, 1, sizes).sum()),
-        unit_share=float(np.where(pure, sizes, 1)[groups].mean() / len(labels)),
+        units=len(names),
+        unit_share=float(np.bincount(units)[units].mean() / len(labels)),
+        permutations=permute(labels[order], groups[order], units, seed, device) if small else None,
         null=targets.mean(0).log().expand(1, len(spans), *targets.shape),
     )
 
@@ -102,7 +110,8 @@ def bytes_per_cell(plan: Plan, d: int) -> int:
     examples, labels = plan.targets.shape
     matrices = 9 * d**2 if is_tall(examples, d) else 4 * examples**2
     scores = len(TALL_PENALTIES) * (len(plan.folds) + 8) * examples * labels
-    return 8 * (3 * examples * d + matrices + scores)
+    permuting = 8 * plan.units**2 + 4000 if plan.permutations else 0
+    return 8 * (3 * examples * d + matrices + scores + permuting)
 
 
 def score(plan: Plan, x: Cells) -> Scored:
@@ -111,8 +120,8 @@ def score(plan: Plan, x: Cells) -> Scored:
     if plan.basis is not None:
         floor = floor + max(1e-5, torch.finfo(x.dtype).eps) * spread(centred)
         centred -= plan.basis @ (plan.basis.T @ centred)
-    scores = nested_scores(standardise(centred, floor), plan.targets, plan.folds)
-    probe, _ = _calibrate(plan, scores)
+    scaled = standardise(centred, floor)
+    probe, _ = _calibrate(plan, nested_scores(scaled, plan.targets, plan.folds))
     gains = (probe - plan.null) / math.log(2)
     held = _held_out(plan, gains)
     bits = (held * plan.targets).sum(-1)
@@ -122,11 +131,14 @@ def score(plan: Plan, x: Cells) -> Scored:
     trained = len(plan.folds) - 1
     owed = moved.square().sum(1).mean(1) * (trained - 1) / trained
     correct = _held_out(plan, probe).argmax(-1) == plan.targets.argmax(-1)
+    fits = fit_by_labelling(plan.permutations, scaled) if plan.permutations else 0 * bits[:, :2]
     return Scored(
         pointwise=bits[:, plan.order.argsort()],
         accuracy=correct.double().mean(1),
         instability=(owed / bits.var(1)).nan_to_num(0).clamp(max=1),
         mistake=(held.amax(-1) - held.amin(-1)).mean(1) * plan.unit_share,
+        fit=fits[:, 0].clone(),
+        rivals=fits[:, 1:].amax(0, keepdim=True),
     )
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from mechprobe.errors import MechprobeError
 from mechprobe.probes import calibrated, paper
 from mechprobe.probes.features import Cells, Features, as_features, read_cells
-from mechprobe.probes.inference import PerCell, interval, whole_map_p
+from mechprobe.probes.inference import PerCell, interval, rank_among, whole_map_p
 from mechprobe.probes.splits import Codes, check_labels, encode, encode_groups
 from mechprobe.progress import progress_bar
 from mechprobe.sites import PROTOCOLS, choose
@@ -126,6 +126,8 @@ def _calibrated(
     scored = calibrated.Scored(*map(torch.cat, zip(*parts, strict=True)))
     pointwise = scored.pointwise.T.float().contiguous()
     p_value = whole_map_p(pointwise, groups, seed)
+    if plan.permutations:
+        p_value = p_value.maximum(rank_among(scored.rivals.amax(0), scored.fit))
     return *calibrated.bounds(plan, scored), scored.accuracy, p_value, pointwise
 
 

@@ -63,9 +63,13 @@ def whole_map_p(
         largest = largest.maximum((flipped.abs() if two_sided else flipped).amax(1))
         parts.append(scaled.sum(0))
     observed = torch.cat(parts).abs() if two_sided else torch.cat(parts)
-    # A flip that ties with the observed value, up to rounding, counts against it.
-    below = torch.searchsorted(largest.sort().values, observed - 1e-4)
-    return ((1 + _FLIPS - below).double() / (1 + _FLIPS)).reshape(pointwise.shape[1:])
+    return rank_among(largest, observed).reshape(pointwise.shape[1:])
+
+
+def rank_among(null: Float[Tensor, " draw"], observed: PerCell) -> PerCell:
+    """The p-value of each observed value. A draw that ties, up to rounding, counts against it."""
+    below = torch.searchsorted(null.sort().values, observed - 1e-4)
+    return (1 + len(null) - below).double() / (1 + len(null))
 
 
 def _group_sums(

@@ -72,6 +72,12 @@ def test_maps_of_noise_raise_few_false_alarms(name, protocol):
     assert 40 * alarms <= stats.binom.ppf(0.95, 40, 0.05)
 
 
+def test_large_maps_of_few_examples_raise_few_false_alarms():
+    # Flipping signs alone raises one in about half of these.
+    alarms, _ = noise(design([10] * 2, d=32), "calibrated", maps=20, cells=300)
+    assert 20 * alarms <= stats.binom.ppf(0.95, 20, 0.05)
+
+
 @pytest.mark.parametrize("name", ["2 labels of 10", "Skewed, 110 and 10", "30 groups of 4"])
 def test_a_planted_cell_is_found(name):
     assert planted_found(DESIGNS[name], maps=10, signal=5) >= 0.8
