@@ -29,7 +29,7 @@ def draw(table: pd.DataFrame, title: str) -> Figure:
             row, colour = rows[rows.heads == str(heads)], f"C{shift}"
             x = row.d_mlp + 1.5 * (shift - 1)
             margin, label = row.high - row["mean"], f"{heads} heads"
-            axes.errorbar(x, row["mean"], margin, fmt="o-", color=colour, capsize=3, label=label)
+            axes.errorbar(x, row["mean"], margin, fmt="o", color=colour, capsize=3, label=label)
             axes.plot(x, row.write_up, "x", color=colour)
         axes.set(title=training, xlabel="Feed-forward width (d_mlp)", xticks=WIDTHS, ylim=(0, 1.05))
         axes.grid(axis="y", alpha=0.3)

@@ -28,7 +28,7 @@ CONTRASTS = [
 
 
 def draw(table: pd.DataFrame, title: str) -> Figure:
-    figure = Figure(figsize=(11, 5.5), dpi=150, layout="constrained")
+    figure = Figure(figsize=(11, 5.8), dpi=150, layout="constrained")
     panels = figure.subplots(1, len(WIDTHS), sharey=True)
     for axes, (d_mlp, rows) in zip(panels, table.groupby("d_mlp"), strict=True):
         for shift, (training, row) in enumerate(rows.groupby("training", sort=False)):
@@ -40,7 +40,7 @@ def draw(table: pd.DataFrame, title: str) -> Figure:
         axes.grid(alpha=0.3)
     panels[0].set_yticks(range(len(mp.toy.LABELS)), mp.toy.LABELS.values())
     panels[0].invert_yaxis()
-    panels[-1].legend(loc="lower right")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     figure.suptitle(title)
     return figure
 

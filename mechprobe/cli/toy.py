@@ -34,7 +34,7 @@ def toy(
         n: Each model learns n * n facts, with n possible answers.
         heads: Attention heads per layer.
         d_mlp: Hidden units of the feed-forward layer, or 0 for none.
-        steps: Training steps. The default stops well before convergence.
+        steps: Training steps. The default stops before convergence.
         seeds: How many models to train.
         seed: The first model's seed. The others count up from it.
         layers: How many transformer blocks.

@@ -44,7 +44,7 @@ def train_toy(
         heads: Attention heads per layer.
         d_mlp: Hidden units of the feed-forward layer. With 0 there is none.
         seeds: Each draws a matrix and the initial weights.
-        steps: Full-batch Adam steps. The default stops well before convergence.
+        steps: Full-batch Adam steps. The default stops before convergence.
         layers: How many transformer blocks.
         d_model: The width of the residual stream.
         d_head: The width of a head. The default is `d_model / heads`.
