@@ -9,7 +9,7 @@ from mechprobe.runner.plan import Options
 from mechprobe.runner.sources import Placement, Source
 from mechprobe.runner.worker import Delivery, Failure, Order, Worker
 
-_RETRIES = 3
+_RESTARTS = 3
 
 
 def replica_needs(
@@ -50,30 +50,44 @@ def on_ray(
     replicas: int | None,
 ) -> Delivery:
     """Each order's number and products, in the order in which they finish."""
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    count, needs = replica_needs(nodes, placement, replicas)
-    # Restarts are unlimited, so that an order that kills every worker fails alone.
-    replica = ray.remote(Worker).options(max_restarts=-1, max_task_retries=_RETRIES, **needs)
-    load, quiet = ray.put(source.load), dataclasses.replace(options, progress=False)
-    actors = [replica.remote(load, quiet) for _ in range(min(count, len(orders)))]
-    pool, waiting, cause = ray.util.ActorPool(actors), {order.number for order in orders}, ""
-    try:
-        for order in orders:
-            pool.submit(lambda actor, order: actor.all_products.remote(order), order)
-        while pool.has_next():
-            try:
-                number, products = pool.get_next_unordered()
-            except ray.exceptions.RayError as error:
-                cause = str(error).strip()
-            else:
-                waiting.remove(number)
-                yield number, products
-                del products
-            # An actor whose node has died may be waiting for the room that an idle one holds.
-            while (idle := pool.pop_idle()) is not None:
-                ray.kill(idle)
-    finally:
-        for actor in actors:
-            ray.kill(actor)
-    for number in sorted(waiting):
+    waiting = {order.number: order for order in orders}
+    quiet = dataclasses.replace(options, progress=False)
+    # There is another round only if every actor has used up its restarts.
+    while waiting:
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        count, needs = replica_needs(nodes, placement, replicas)
+        # The limit is on restarts. One on retries would be spent in waiting for a dead node.
+        replica = ray.remote(Worker).options(max_restarts=_RESTARTS, max_task_retries=-1, **needs)
+        actors = [replica.remote(source.load, quiet) for _ in range(min(count, len(waiting)))]
+        try:
+            yield from _on_pool(ray, actors, waiting)
+        finally:
+            for actor in actors:
+                ray.kill(actor)
+
+
+def _on_pool(ray: Any, actors: list[Any], waiting: dict[int, Order]) -> Delivery:
+    """Take orders from `waiting` for as long as an actor lives."""
+    pool, cause = ray.util.ActorPool(actors), ""
+    unanswered: set[int] = set()
+
+    def send(actor: Any, number: int) -> Any:
+        unanswered.add(number)
+        return actor.all_products.remote(waiting.pop(number))
+
+    for number in list(waiting):
+        pool.submit(send, number)
+    while pool.has_next():
+        try:
+            number, products = pool.get_next_unordered()
+        except ray.exceptions.RayError as error:
+            cause = str(error).strip()
+        else:
+            unanswered.remove(number)
+            yield number, products
+            del products
+        # An actor whose node has died may be waiting for the room that an idle one holds.
+        while (idle := pool.pop_idle()) is not None:
+            ray.kill(idle)
+    for number in sorted(unanswered):
         yield number, [Failure(f"No Ray worker lived to finish it. Ray's last error: {cause}")]

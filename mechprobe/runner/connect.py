@@ -3,8 +3,9 @@
 import logging
 import os
 import socket
+import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from importlib.util import find_spec
 from typing import Any
 from unittest.mock import patch
@@ -61,7 +62,8 @@ def connected(address: str) -> Iterator[Any]:
     if ray.is_initialized():
         yield ray
         return
-    with kept_private():
+    # Ray prints its notices of dead workers where results belong.
+    with kept_private(), redirect_stdout(sys.stderr):
         try:
             if address not in ("local", "auto"):
                 # Ray itself would go on trying for many minutes.

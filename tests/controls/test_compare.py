@@ -38,12 +38,14 @@ def test_the_interval_is_a_paired_t_interval(llama, task, protocol, widening):
     assert (change.high - change.low).item() == pytest.approx(widening * (high - low), rel=1e-4)
 
 
-def test_base_and_chat_pair_without_the_markup(tmp_path, task, intact):
-    base = mp.probe(save_checkpoint(tmp_path, chat=False), task)
-    base, chat = (result.isel(position=[*range(8), -3, -2, -1]) for result in (base, intact))
-    chat["token"] = chat.token.where(chat.role != "cue", base.token.values)
-    change = mp.compare(chat.isel(position=[*range(9), -1]), base.isel(position=[*range(8), -1]))
-    assert "".join(change.token.values) == " What is the colour of the door?:"
+def test_base_and_chat_pair_without_the_markup(tmp_path, task):
+    template = "{evidence}\nQuestion: {question}\n Answer:"
+    chat, base = (save_checkpoint(tmp_path / str(chat), chat=chat) for chat in (True, False))
+    a, b = mp.probe(chat, task, layers=0), mp.probe(base, task, layers=0, template=template)
+    assert a.sizes["position"] != b.sizes["position"]
+    change = mp.compare(a, b)
+    assert "".join(change.token.values) == " What is the colour of the door? Answer:"
+    np.testing.assert_allclose(change.bits[..., -1], a.bits[..., -1] - b.bits[..., -1], atol=1e-6)
 
 
 def test_added_evidence_pairs_and_other_passages_are_flagged(llama, task, intact):

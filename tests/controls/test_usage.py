@@ -58,6 +58,15 @@ def test_the_effect_equals_a_plain_loop_over_whole_answers(llama, task, options)
     np.testing.assert_allclose(result.used, result.effect - result.placebo_effect, atol=1e-9)
 
 
+def test_a_hook_that_works_in_place_is_applied_once(llama, task):
+    usage, point = mp.Erase(layers=1, positions="last"), "blocks.1.hook_resid_pre"
+    first, second = (
+        mp.probe(llama, task, edits=[mp.Hook(point, fn)], usage=usage, **OPTIONS).used
+        for fn in (lambda x, hook: x.add_(1), lambda x, hook: x + 1)
+    )
+    assert first.item() == second.item() != 0
+
+
 @torch.no_grad()
 def test_the_placebo_has_the_erasures_rank_and_norm_in_other_directions(llama, task):
     under = edited(llama, task)

@@ -12,7 +12,7 @@ def steer_last(x, hook):
 
 
 @pytest.mark.parametrize(
-    "edit", [mp.Hook(POINT, steer_last), mp.Hook(POINT, lambda x, hook: x + 3, positions="last")]
+    "edit", [mp.Hook(POINT, steer_last), mp.Hook(POINT, lambda x, _: x + 3, positions="last")]
 )
 def test_a_hook_on_the_last_token_finds_it_at_any_length(llama, task, reference, edit):
     def change(x):
