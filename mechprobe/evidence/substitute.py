@@ -38,7 +38,8 @@ def substitute(facts: Sequence[Fact], path: Path, count: int | None = None) -> H
     harvest = Harvest()
     rows_of = _rows_by_fact(facts, _read(path), harvest)
     for fact in facts:
-        index, kept = PassageIndex(), []
+        index = PassageIndex()
+        kept: list[tuple[Row, list[str]]] = []
         for row in rows_of[fact.name]:
             if len(kept) == count:
                 break

@@ -105,11 +105,11 @@ def _classes(task: ProbeTask) -> Iterator[str]:
 def _lookalike_labels(task: ProbeTask) -> Iterator[str]:
     firsts: dict[str, str] = {}
     for label, examples in _members(task).items():
-        first = firsts.setdefault(plain(label).casefold(), label)
+        first = firsts.setdefault(plain(label).casefold().rstrip("."), label)
         if first != label:
             yield (
                 f'the label "{label}" ({_places(task, examples)}) differs from "{first}" only in '
-                "case or spacing, and counts as another class. Spell them alike if they are one."
+                "case, spacing or a full stop, and is another class. If they are one, mend it."
             )
 
 

@@ -14,7 +14,7 @@ from mechprobe.errors import MechprobeError
 from mechprobe.tasks.content import check_size, decode, read_bytes
 from mechprobe.tasks.task import ProbeTask
 
-_FILE = re.compile(r"fact_(\d+)\.txt")
+_FILE = re.compile(r"fact_(\d+)\.txt", re.IGNORECASE)
 _LINE = re.compile(r"\s*(\d{1,9})------(?:\d+------(.*?)------(.*?)------)?(.*\S)\s*")
 
 

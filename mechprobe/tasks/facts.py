@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from mechprobe.tasks.matching import plain
 from mechprobe.tasks.table import Layout, Row, constant, rows_by_task
 from mechprobe.tasks.task import ProbeTask
 
@@ -68,11 +69,11 @@ def _fact(name: str, rows: list[Row]) -> Fact:
             f'"{name}" has only one label, so a probe would have nothing to predict. '
             "Add a row with a rival claim."
         )
-    factual = next((c.answer for c in claims.values() if c.label.casefold() == FACTUAL), ())
+    answers = {plain(label).casefold().rstrip("."): claim.answer for label, claim in claims.items()}
     return Fact(
         name,
         rows[0].text("question"),
         tuple(claims.values()),
-        tuple(constant(rows, "truth")) or factual,
+        tuple(constant(rows, "truth")) or answers.get(FACTUAL, ()),
         tuple(constant(rows, "entities")),
     )

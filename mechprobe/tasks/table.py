@@ -134,9 +134,9 @@ def rows_by_task(rows: Sequence[Row]) -> dict[str, list[Row]]:
             )
         members = tasks.setdefault(name or question, [])
         members.append(row)
-        if question != members[0].text("question"):
+        if question != (first := members[0].text("question")) and plain(question) != plain(first):
             raise row.error(
-                f'the question "{question}" differs from "{members[0].text("question")}" in row '
+                f'the question "{question}" differs from "{first}" in row '
                 f'{members[0].number}. Rows of the task "{name}" share one question: spell it '
                 "alike, or give this row another task."
             )

@@ -53,7 +53,7 @@ def test_a_sound_task_has_no_warnings():
         (SOUND.select(range(10)), '"red" has 5 (rows 2, 4, 6, 8, 10)'),
         (SOUND.select(range(0, 40, 2)), "only one label"),
         (dataclasses.replace(SOUND, labels=["a"] * 30 + ["b"] * 10), "reach 0.81 bits, not 1.00"),
-        (dataclasses.replace(SOUND, labels=["a", "A"] * 20), "only in case or spacing"),
+        (dataclasses.replace(SOUND, labels=["a", "A."] * 20), "only in case, spacing"),
         (dataclasses.replace(SOUND, groups=LABELS), "too few groups"),
         (dataclasses.replace(SOUND, entities=["doo"]), 'entity "doo" (rows 2-41) is not in'),
     ],

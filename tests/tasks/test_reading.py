@@ -81,6 +81,7 @@ SAME = {
     "gaps.csv": delimited([HEADER, [], ROWS[0], [""] * 7, *ROWS[1:], []]),
     "title.csv": delimited([["Doors, a study"], [], HEADER, *ROWS], delimiter=";"),
     "joined.csv": delimited([HEADER, ROWS[0], HEADER, *ROWS[1:]]),
+    "one-straight-quote.csv": "'".join(delimited().rsplit("’", 1)),
     "fenced.csv": f"```csv\n{delimited()}```\n",
     "lines.jsonl": lines(),
     "lines.json": lines(),
