@@ -32,8 +32,9 @@ def write_checkpoint(folder: Path, layers: int, stored: torch.dtype) -> int:
     Each matrix is a random stretch of one pool of normal numbers, which is quicker than drawing
     seven billion.
     """
+    config = save_config(folder, "7b", layers, stored)
     with torch.device("meta"):
-        shapes = AutoModelForCausalLM.from_config(save_config(folder, "7b", layers)).state_dict()
+        shapes = AutoModelForCausalLM.from_config(config).state_dict()
     torch.manual_seed(0)
     pool = torch.empty(150_000_000, dtype=stored).normal_(std=0.02)
 

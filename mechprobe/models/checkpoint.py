@@ -1,12 +1,14 @@
 """What can be known of a model without reading its weights into memory."""
 
 import os
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
+from safetensors import safe_open
 from transformer_lens import HookedTransformerConfig
 from transformer_lens.loading_from_pretrained import get_official_model_name
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
@@ -35,7 +37,7 @@ class Checkpoint:
 
     def load_reference(self) -> Any:
         """Hugging Face's own model, on the CPU."""
-        with explained(self.name):
+        with explained(self.name), self._reading():
             reference, loading = AutoModelForCausalLM.from_pretrained(
                 self.name,
                 dtype=self.cfg.dtype,
@@ -48,6 +50,20 @@ class Checkpoint:
                 "would be random. Give a whole causal language model."
             )
         return reference.eval()
+
+    def _reading(self) -> AbstractContextManager[Any]:
+        """Weights are mapped from their files, unless they have to be converted.
+
+        Then they are read a tensor at a time: mapped, they would stay in memory beside their
+        copies until all were loaded. `from_pretrained` has no option for it.
+        """
+        stored = AutoConfig.from_pretrained(self.name, **_pinned(self.name, self.revision)).dtype
+        if stored == self.cfg.dtype:
+            return nullcontext()
+        return patch(
+            "transformers.modeling_utils.safe_open",
+            lambda *args, **options: safe_open(*args, **options | {"backend": "pread"}),
+        )
 
 
 def open_checkpoint(

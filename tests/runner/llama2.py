@@ -12,7 +12,7 @@ SHAPES = {
 }
 
 
-def save_config(folder, size, layers=None):
+def save_config(folder, size, layers=None, dtype="float16"):
     """All of a checkpoint but its weights."""
     width, mlp, depth, heads, shared_heads = SHAPES[size]
     config = LlamaConfig(
@@ -24,7 +24,7 @@ def save_config(folder, size, layers=None):
         max_position_embeddings=4096,
         vocab_size=32000,
         rms_norm_eps=1e-5,
-        dtype="bfloat16",
+        dtype=dtype,
     )
     config.save_pretrained(folder)
     llama_tokenizer(chat=False).save_pretrained(folder)

@@ -1,12 +1,15 @@
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+import mechprobe as mp
 from mechprobe.cli import main
 from mechprobe.models.architectures import hooked_weights
 from mechprobe.models.assemble import assemble
 from mechprobe.models.checkpoint import open_checkpoint
 from mechprobe.sites import SITES, hook_name
+from tests.checkpoints import save_checkpoint
 from tests.runner.llama2 import SHAPES, save_config
 
 # Embeddings and final norm, then each layer's attention, MLP and norms.
@@ -30,7 +33,7 @@ def test_llama_2_assembles_and_runs_on_the_meta_device(size, tmp_path):
     points = [hook_name(site, layer) for site in SITES for layer in range(cfg.n_layers)]
     hooks = [(point, lambda x, hook: shapes.update({hook.name: x.shape})) for point in points]
     with torch.device("meta"), torch.no_grad():
-        reference = AutoModelForCausalLM.from_config(config)
+        reference = AutoModelForCausalLM.from_config(config, dtype=cfg.dtype)
         hooked = assemble(cfg, hooked_weights(size, reference, cfg))
         logits = hooked.run_with_hooks(torch.zeros(2, 9, dtype=torch.long), fwd_hooks=hooks)
     assert shapes == dict.fromkeys(points, (2, 9, config.hidden_size))
@@ -46,3 +49,10 @@ def test_a_dry_run_sizes_70b_without_its_weights(task_file, tmp_path, capsys):
     options = ["--model", str(tmp_path / "70b"), "--out", str(tmp_path / "out"), "--gpus", "4"]
     assert main(["probe", str(task_file), *options, "--dry-run"]) == 0
     assert f"{2 * PARAMETERS['70b'] / 1e9:.1f} GB of weights" in capsys.readouterr().out
+
+
+def test_weights_that_are_converted_as_they_load_keep_their_values(tmp_path):
+    save_checkpoint(tmp_path, dtype=torch.float16)
+    stored = load_file(tmp_path / "model.safetensors")["model.layers.1.mlp.down_proj.weight"]
+    loaded = mp.load_model(tmp_path, device="cpu", dtype="bfloat16").hooked.blocks[1].mlp.W_out
+    assert torch.equal(loaded, stored.T.bfloat16())
