@@ -83,7 +83,7 @@ def connected(address: str) -> Iterator[Any]:
 
 def _host_and_port(address: str) -> tuple[str, int]:
     try:
-        parts = urlsplit(address if "://" in address else f"//{address}")
+        parts = urlsplit(f"//{address}")
         if parts.hostname and parts.port:
             return parts.hostname, parts.port
     except ValueError:

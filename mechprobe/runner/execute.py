@@ -25,7 +25,7 @@ def in_process(source: Source, orders: Sequence[Order], options: Options) -> Del
     """One model's orders, one after another."""
     worker = Worker(source.load, options)
     if options.progress:
-        _say(f"Loading {visible(source.name)}")
+        _say(f"Loading {source.name}")
     try:
         for order in orders:
             yield order.number, worker.products(order)
@@ -69,7 +69,7 @@ def execute(
                     left = sum(costs.values())
                     seconds = round((time.monotonic() - started) * left / (total - left))
                     _say(
-                        f"[{next(count)}/{len(orders)}] {visible(jobs[number].task.name)}"
+                        f"[{next(count)}/{len(orders)}] {jobs[number].task.name}"
                         + (f"; {timedelta(seconds=seconds)} left in all" if left else "")
                     )
 
@@ -90,10 +90,9 @@ def _fail(job: Job, message: str) -> None:
     failed = [run for run in job.runs if run.status == "missing"] or job.runs
     for run in failed:
         run.status, run.error = "failed", message
-    run = failed[0]
-    what = dataclasses.replace(run, protocol="")
-    _say(f"mechprobe: {message}\n  Not done: {visible(str(what))}")
+    what = dataclasses.replace(failed[0], protocol="")
+    _say(*f"mechprobe: {message}".split("\n"), f"  Not done: {what}")
 
 
-def _say(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
+def _say(*lines: str) -> None:
+    print("\n".join(map(visible, lines)), file=sys.stderr, flush=True)
