@@ -63,7 +63,9 @@ def nested_logistic(x: Float[np.ndarray, "example d"], labels: Codes, groups: Co
             warnings.simplefilter("ignore", FutureWarning)
             probe = make_pipeline(StandardScaler(), search).fit(x[train], labels[train])
         shares = np.bincount(labels[train]) / train.sum()
-        bits[test] = np.log2(probe.predict_proba(x[test]) / shares)[range(test.sum()), labels[test]]
+        bits[test] = np.log2(
+            (probe.predict_proba(x[test]) / shares)[range(test.sum()), labels[test]]
+        )
     return bits.mean()
 
 
