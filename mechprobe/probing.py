@@ -114,10 +114,14 @@ class Probes:
     def estimate(self, protocol: str, **changes: Any) -> Estimate:
         """The map, with any of `v_information`'s arguments changed."""
         # Probe where the model ran, if that is here.
-        device = self.acts.attributes["device"].partition(":")[0]
-        usual = {"x": self.values, "y": self.labels, "groups": self.groups, "seed": self.seed}
-        usual["device"] = "cuda" if device == "cuda" and torch.cuda.is_available() else "cpu"
-        return v_information(protocol=protocol, **usual | {"progress": self.progress} | changes)
+        on_gpu = self.acts.attributes["device"].startswith("cuda") and torch.cuda.is_available()
+        usual: dict[str, Any] = {"x": self.values, "y": self.labels, "groups": self.groups}
+        usual |= {
+            "seed": self.seed,
+            "device": "cuda" if on_gpu else "cpu",
+            "progress": self.progress,
+        }
+        return v_information(protocol=protocol, **usual | changes)
 
     def result(
         self, protocol: str, controls: bool, random: Callable[[str], Estimate] | None = None

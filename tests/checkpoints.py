@@ -1,6 +1,7 @@
 """Small random checkpoints of real designs, with a tokenizer built the way LLaMA 2's is."""
 
 import torch
+from transformer_lens import HookedTransformer, HookedTransformerConfig
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaTokenizer
 
 INST_TEMPLATE = (
@@ -52,3 +53,9 @@ def save_checkpoint(folder, design="llama", chat=True, seed=0, dtype=torch.float
     model.to(dtype).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+def attention_only(**settings):
+    """A one-layer model as a user would build it, with no tokenizer."""
+    shape = {"n_layers": 1, "d_model": 8, "n_ctx": 4, "d_head": 4, "d_vocab": 5, "attn_only": True}
+    return HookedTransformer(HookedTransformerConfig(device="cpu", **shape | settings))

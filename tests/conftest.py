@@ -57,3 +57,16 @@ def task_file(task, tmp_path):
     ]
     write_csv(path, ["task", "question", "evidence", "label", "answer", "entities"], rows)
     return path
+
+
+@pytest.fixture(scope="session")
+def reference(llama_folder):
+    from tests import oracle
+
+    return oracle.load(llama_folder)
+
+
+@pytest.fixture(scope="session")
+def stored():
+    """Files written by released versions, which every later one must open."""
+    return Path(__file__).parent / "fixtures"

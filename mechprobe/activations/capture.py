@@ -21,6 +21,7 @@ from mechprobe.prompts.batches import make_batch
 from mechprobe.prompts.encode import Prompts, encode
 from mechprobe.sites import POSITIONS, SITES, as_indices, choose, hook_name
 from mechprobe.tasks.audit import audit
+from mechprobe.tasks.matching import mentions
 from mechprobe.tasks.task import ProbeTask, Task
 
 _MOST_SHOWN = 8
@@ -166,11 +167,19 @@ def _fill(
 
 
 def _shortest_per_label(prompts: Prompts, examples: Sequence[int]) -> list[int]:
+    """Those that state their answer come first: the very shortest are often a writer's refusals."""
+    task = prompts.task
+
+    def rank(example: int) -> tuple[bool, int]:
+        states = isinstance(task, ProbeTask) and mentions(
+            task.evidence[example], task.answers[example] if task.answers else task.labels[example]
+        )
+        return not states, len(prompts.input_ids[example])
+
     members: dict[str, list[int]] = {}
     for example in examples:
-        members.setdefault(prompts.task.labels[example], []).append(example)
-    shortest = [min(same, key=lambda i: len(prompts.input_ids[i])) for same in members.values()]
-    return shortest[:_MOST_SHOWN]
+        members.setdefault(task.labels[example], []).append(example)
+    return [min(same, key=rank) for same in members.values()][:_MOST_SHOWN]
 
 
 def _excerpt(passage: str) -> str:

@@ -7,15 +7,13 @@ import torch
 import xarray as xr
 
 from mechprobe.errors import MechprobeError
-from mechprobe.probes.inference import interval, whole_map_p
+from mechprobe.probes.inference import PerCell, interval, whole_map_p
 from mechprobe.probes.splits import encode
 from mechprobe.results.cells import check_result, edit_names, is_difference
 from mechprobe.results.schema import CELL, attribute, build_result
 from mechprobe.sites import format_indices
 
-# Under cross-validation two examples each train the other's probe. At worst that doubles the
-# variance of a mean, and the pointwise values alone can't show by how much.
-_CROSS_VALIDATED = math.sqrt(2)
+_Z = 1.96
 
 
 def compare(a: xr.Dataset, b: xr.Dataset) -> xr.Dataset:
@@ -38,14 +36,17 @@ def compare(a: xr.Dataset, b: xr.Dataset) -> xr.Dataset:
     first, second = (r.pointwise.transpose("example", *CELL).values for r in (a, b))
     pointwise, groups = torch.from_numpy(first - second), a.group.values.tolist()
     bits, _, high = interval(pointwise, groups)
-    widening = _CROSS_VALIDATED if a.attrs["protocol"] == "calibrated" else 1
-    margin, shrunk = (high - bits) * widening, pointwise - bits * (1 - 1 / widening)
+    margin, t = high - bits, None
+    if a.attrs["protocol"] == "calibrated":
+        units = len(set(zip(groups, a.label.values, strict=True)))
+        margin = _with_training_noise(margin, units) * pointwise.any(0)
+        t = (_Z * bits / margin).nan_to_num(0)
     measures = {
         "bits": bits,
         "low": bits - margin,
         "high": bits + margin,
         "accuracy": a.accuracy.transpose(*CELL).values - b.accuracy.transpose(*CELL).values,
-        "p_value": whole_map_p(shrunk, groups, int(a.attrs["seed"]), two_sided=True),
+        "p_value": whole_map_p(pointwise, groups, int(a.attrs["seed"]), two_sided=True, t=t),
     }
     shared = {key: attribute(a, key) for key in a.attrs if a.attrs[key] == b.attrs.get(key)}
     return build_result(
@@ -71,6 +72,17 @@ def compare(a: xr.Dataset, b: xr.Dataset) -> xr.Dataset:
             ),
         },
     ).assign_coords(example=a.example.values)
+
+
+def _with_training_noise(margin: PerCell, units: int) -> PerCell:
+    """Widen a margin for what the spread of the pointwise values can't show.
+
+    Under cross-validation two examples each train the other's probe, which at worst doubles the
+    variance. And a probe's luck shifts every example alike, so the standard error is at least the
+    cost of one confident mistake.
+    """
+    mistake = math.log2(2 * units) / units
+    return (2 * margin.square() + (_Z * mistake) ** 2).sqrt()
 
 
 def _refusal(reason: str, remedy: str) -> MechprobeError:

@@ -69,6 +69,7 @@ def measure_usage(edited: Edited, erase: Erase, test: Sequence[int], seed: int) 
     chains = [range(layer, depth if erase.onward else layer + 1) for layer in layers]
     fitted = fit_erasers(edited, erase.site, chains, erase.positions, sorted(erase.fitted_on(task)))
     placebos = [{n: _turned(e, seed, n) for n, e in erasers.items()} for erasers in fitted]
+    signs = torch.from_numpy(generator(seed, "placebo signs").choice([-1.0, 1.0], len(task)))
 
     # Intact, erased and placebo; then the last token before and after erasure.
     scores = torch.zeros(len(task), 3, len(layers), len(rivals), dtype=torch.float64)
@@ -81,7 +82,7 @@ def measure_usage(edited: Edited, erase: Erase, test: Sequence[int], seed: int) 
         scores[examples, 0] = trial.run(None, 0)[:, None]
         states[examples, 0] = torch.stack([trial.last_token[layer] for layer in layers], 1)
         for n, layer in enumerate(layers):
-            real, placebo = _paired(erase.site, fitted[n], placebos[n])
+            real, placebo = _paired(erase.site, fitted[n], placebos[n], signs)
             scores[examples, 1, n] = trial.run(real, layer)
             states[examples, 1, n] = trial.last_token[layer]
             scores[examples, 2, n] = trial.run(placebo, layer)
@@ -118,12 +119,16 @@ def _turned(eraser: Eraser, seed: int, layer: int) -> Eraser:
 
 
 def _paired(
-    site: str, erasers: dict[int, Eraser], placebos: dict[int, Eraser]
+    site: str,
+    erasers: dict[int, Eraser],
+    placebos: dict[int, Eraser],
+    signs: Float[Tensor, " example"],
 ) -> tuple[Binding, Binding]:
     """An erasure, and a placebo that then moves each token as far as the erasure did.
 
     The placebo can't measure for itself: it leaves the label in, so in later layers it would find
-    more to remove than the erasure does.
+    more to remove than the erasure does. The amounts follow the label, so each example gets a
+    random sign. Without it, a lucky direction would help or harm every example alike.
     """
     record: deque[Amounts] = deque()
 
@@ -131,7 +136,11 @@ def _paired(
         record.append(eraser.amounts(x, batch))
         return record[-1]
 
-    return erasing(site, erasers, measure), erasing(site, placebos, lambda *_: record.popleft())
+    def replay(eraser: Eraser, x: Stream, batch: Batch) -> Amounts:
+        amounts = record.popleft()
+        return amounts * signs[batch.examples, None, None].to(amounts)
+
+    return erasing(site, erasers, measure), erasing(site, placebos, replay)
 
 
 class _Trial:

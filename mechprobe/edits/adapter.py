@@ -69,7 +69,7 @@ class Adapter(Edit):
 
     def save(self, path: PathLike) -> None:
         """Write a safetensors file, which `load_adapter` reads."""
-        details = {"layer": self.layer, "positions": self.positions}
+        details: dict[str, Any] = {"layer": self.layer, "positions": self.positions}
         details |= {"training": dict(self.training), "scores": dict(self.scores)}
         save_tensors(path, "adapter", FORMAT_VERSION, self.weights, details)
 
@@ -123,5 +123,6 @@ class Adapter(Edit):
 def load_adapter(path: PathLike) -> Adapter:
     """Open an adapter that `save` wrote."""
     tensors, details = load_tensors(path, "adapter", FORMAT_VERSION)
-    weights = {name: tensor.clone() for name, tensor in tensors.items()}
-    return Adapter(**weights | details | {"positions": as_where(details["positions"])})
+    details |= {name: tensor.clone() for name, tensor in tensors.items()}
+    details["positions"] = as_where(details["positions"])
+    return Adapter(**details)

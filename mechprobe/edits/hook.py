@@ -1,6 +1,7 @@
 """`Hook`: the user's own function, as an edit."""
 
 import difflib
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -64,7 +65,7 @@ class Hook(Edit):
                 if self.positions is None:
                     return self._call(activation, hook)
                 axis = 2 if self.point.endswith(("hook_pattern", "hook_attn_scores")) else 1
-                new = self._call(activation.clone(), hook).movedim(axis, 1)
+                new = self._call(activation, hook).movedim(axis, 1)
                 chosen = touched(self.positions, edited.prompts.width, batch)
                 # Keys also cover the tokens in the cache, which come first.
                 covered = chosen.new_zeros(new.shape[:2])
@@ -76,7 +77,11 @@ class Hook(Edit):
         return hooks
 
     def _call(self, activation: Activation, hook: Any) -> Activation:
-        output = self.fn(activation, hook=hook)
+        # A copy, since a stream may be run again, and must not be changed in place twice.
+        activation = activation.clone()
+        named = inspect.signature(self.fn).parameters.values()
+        by_name = any(p.name == "hook" or p.kind is p.VAR_KEYWORD for p in named)
+        output = self.fn(activation, hook=hook) if by_name else self.fn(activation, hook)
         if output is None:
             return activation
         if not isinstance(output, Tensor) or output.shape != activation.shape:

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import pandas as pd
 
@@ -11,7 +12,7 @@ from mechprobe.errors import MechprobeError
 from mechprobe.evaluate.decode import decode, reply_text
 from mechprobe.evaluate.scores import Accuracy
 from mechprobe.models.load import ModelSource, load_model
-from mechprobe.prompts.encode import check_context, encode, encode_closed_book
+from mechprobe.prompts.encode import Prompts, check_context, encode, encode_closed_book
 from mechprobe.tasks.matching import mentions
 from mechprobe.tasks.task import ProbeTask, Task, TokenTask
 
@@ -46,25 +47,26 @@ def accuracy(
     """
     model = load_model(model)
     edits = as_edits(edits, model.cfg)
-    prompts = encode(task, model.tokenizer, model.cfg, template)
-    if isinstance(task, ProbeTask):
-        check_scorable(task, max_new_tokens)
-        check_context(prompts, model.cfg.n_ctx, max_new_tokens - 1)
-    elif closed_book:
+    prompts = scorable(task, model.tokenizer, model.cfg, template, max_new_tokens)
+    if closed_book and isinstance(task, TokenTask):
         raise MechprobeError("A task of token ids has no evidence to leave out. Drop closed_book.")
     edited = apply_edits(model, prompts, edits, batch_size, progress)
     return score(edited, unseen(task, edits) or range(len(task)), max_new_tokens, closed_book)
 
 
-def check_scorable(task: ProbeTask, max_new_tokens: int) -> None:
-    """Refuse what would make every reply count as wrong."""
-    if not any(task.answers or ()) and not task.truth:
-        raise MechprobeError(
-            f'Task "{task.name}" has no answers to look for. Add an answer column: what a model '
-            "that follows each passage should say."
-        )
-    if max_new_tokens < 1:
-        raise MechprobeError(f"max_new_tokens can't be {max_new_tokens}. Give 1 or more.")
+def scorable(task: Task, tokenizer: Any, cfg: Any, template: str | None, most: int) -> Prompts:
+    """The task's prompts, if it has answers and the context has room for `most` more tokens."""
+    prompts = encode(task, tokenizer, cfg, template)
+    if most < 1:
+        raise MechprobeError(f"max_new_tokens can't be {most}. Give 1 or more.")
+    if isinstance(task, ProbeTask):
+        if not any(task.answers or ()) and not task.truth:
+            raise MechprobeError(
+                f'Task "{task.name}" has no answers to look for. Add an answer column: what a '
+                "model that follows each passage should say."
+            )
+        check_context(prompts, cfg.n_ctx, most - 1)
+    return prompts
 
 
 def score(

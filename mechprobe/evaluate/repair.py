@@ -14,13 +14,12 @@ from mechprobe.edits.edit import Edit, Edited, Stream, apply_edits, as_edits
 from mechprobe.edits.positions import WhereLike, as_where
 from mechprobe.edits.skip import Skip
 from mechprobe.errors import MechprobeError
-from mechprobe.evaluate.accuracy import DEFAULT_NEW_TOKENS, score
+from mechprobe.evaluate.accuracy import DEFAULT_NEW_TOKENS, scorable, score
 from mechprobe.evaluate.answers import answer_ids
 from mechprobe.models.load import ModelSource, load_model
 from mechprobe.probes import splits
 from mechprobe.progress import progress_bar
 from mechprobe.prompts.batches import Batch, make_batch
-from mechprobe.prompts.encode import check_context, encode
 from mechprobe.sites import as_indices
 from mechprobe.tasks.task import Task, TokenTask
 
@@ -74,16 +73,16 @@ def fit_adapter(
     """
     model = load_model(model)
     edits = as_edits(edits, model.cfg)
-    prompts = encode(task, model.tokenizer, model.cfg, template)
+    prompts = scorable(task, model.tokenizer, model.cfg, template, DEFAULT_NEW_TOKENS)
     answers, memorised = answer_ids(model, prompts), isinstance(task, TokenTask)
-    if not memorised:
-        check_context(prompts, model.cfg.n_ctx, DEFAULT_NEW_TOKENS - 1)
     steps = (1500 if memorised else 100) if steps is None else steps
     batch_size = (len(task) if memorised else _TEXT_BATCH) if batch_size is None else batch_size
     holdout = (0 if memorised else 0.2) if holdout is None else holdout
     for option, value in {"hidden": hidden, "steps": steps, "batch_size": batch_size}.items():
         if as_indices(option, [value])[0] < 1:
             raise MechprobeError(f"{option} can't be {value}. Give 1 or more.")
+    if not learning_rate > 0:
+        raise MechprobeError(f"learning_rate can't be {learning_rate}. Give more than 0.")
     layer = _last_skipped(edits, model.cfg.n_layers) if layer is None else layer
     weights = initial_weights(model.cfg.d_model, hidden, seed)
     adapter = Adapter(as_indices("layer", [layer])[0], *weights, positions=as_where(positions))

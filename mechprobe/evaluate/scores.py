@@ -1,8 +1,10 @@
 """Scored replies, and their shares with intervals."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from statistics import NormalDist
 
 import pandas as pd
@@ -37,7 +39,7 @@ class Accuracy:
 
     def save(self, path: PathLike) -> None:
         """Write the replies as CSV."""
-        save_table(self.replies, path)
+        _save_table(self.replies, path)
 
     def __float__(self) -> float:
         return float(self.replies["follows"].mean())
@@ -47,7 +49,20 @@ class Accuracy:
         return f"Accuracy: {float(self):.3f} of {len(self.replies)} follow the evidence\n{table}"
 
 
-def save_table(table: pd.DataFrame, path: PathLike) -> None:
+def pooled(scored: Sequence[Accuracy]) -> Accuracy:
+    """Several tasks' replies as one, whose intervals take the tasks as the sample."""
+    return Accuracy(pd.concat([each.replies for each in scored], ignore_index=True))
+
+
+def save_scores(scored: Sequence[Accuracy], folder: Path) -> None:
+    """Write `replies.csv`, and `accuracy.csv` with a row per task and label."""
+    pooled(scored).save(folder / "replies.csv")
+    names = [each.replies["task"].iloc[0] for each in scored]
+    tables = pd.concat([each.table for each in scored], keys=names, names=["task"])
+    _save_table(tables.reset_index(), folder / "accuracy.csv")
+
+
+def _save_table(table: pd.DataFrame, path: PathLike) -> None:
     """Write a table of replies or shares, with missing values left empty."""
     cells = table.astype(object).where(table.notna(), "").assign(format_version=FORMAT_VERSION)
     write_csv(path, list(cells.columns), cells.itertuples(index=False))

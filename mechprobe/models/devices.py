@@ -16,7 +16,7 @@ def pick_device(device: str | torch.device | None = None, gpus: int = 1) -> torc
     if device in (None, "auto"):
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        chosen = torch.device(device)  # type: ignore[arg-type]
+        chosen = torch.device(device)
         torch.zeros(1, device=chosen).item()
     except (RuntimeError, AssertionError, ImportError, TypeError) as error:
         raise MechprobeError(
@@ -37,7 +37,7 @@ def pick_dtype(
 ) -> torch.dtype:
     """The dtype asked for, or else float32 up to 3 billion parameters and half precision above."""
     if dtype not in (None, "auto"):
-        name = dtype_name(dtype)  # type: ignore[arg-type]
+        name = dtype_name(dtype)
         return getattr(torch, choose("dtype", _SHORT_NAMES.get(name, name), _DTYPES))
     if parameters <= _LARGEST_IN_FLOAT32:
         return torch.float32
@@ -49,3 +49,10 @@ def pick_dtype(
 def dtype_name(dtype: str | torch.dtype) -> str:
     """`float32` for `torch.float32`."""
     return str(dtype).removeprefix("torch.")
+
+
+def describe_device(device: torch.device) -> str:
+    """The device, with its card's name or its count of threads."""
+    if device.type == "cuda":
+        return f"{device} ({torch.cuda.get_device_name(device)})"
+    return f"cpu ({torch.get_num_threads()} threads)" if device.type == "cpu" else str(device)

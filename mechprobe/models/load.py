@@ -2,6 +2,7 @@
 
 import copy
 import os
+from typing import TypeAlias
 
 import torch
 from transformer_lens import HookedTransformer
@@ -16,7 +17,7 @@ from mechprobe.models.devices import pick_device, pick_dtype
 from mechprobe.models.model import Model, fingerprint
 from mechprobe.sites import DEFAULT_MODEL
 
-ModelSource = PathLike | Model | HookedTransformer
+ModelSource: TypeAlias = PathLike | Model | HookedTransformer
 
 
 def load_model(

@@ -4,7 +4,7 @@ import copy
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -16,7 +16,7 @@ from transformer_lens.utilities.activation_functions import apply_softcap
 from mechprobe.errors import MechprobeError
 
 Hooks = Sequence[tuple[str, Callable[..., Any]]]
-Cache = TransformerLensKeyValueCache
+Cache: TypeAlias = TransformerLensKeyValueCache
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -41,12 +41,18 @@ def interval(pointwise: Pointwise, groups: Any = None) -> tuple[PerCell, PerCell
 
 
 def whole_map_p(
-    pointwise: Pointwise, groups: Any = None, seed: int = 0, *, two_sided: bool = False
+    pointwise: Pointwise,
+    groups: Any = None,
+    seed: int = 0,
+    *,
+    two_sided: bool = False,
+    t: PerCell | None = None,
 ) -> PerCell:
     """For each cell, the chance that any cell of a map with no effect would stand out as much.
 
     Tests for a mean above zero, or for any other than zero if `two_sided`. The null flips the
-    sign of whole groups, alike in every cell, and takes the map's largest statistic.
+    sign of whole groups, alike in every cell, and takes the map's largest statistic. `t` gives
+    each cell's Student's t, where the caller knows of more error than the values show.
     """
     random = generator(seed, "flips")
     members = encode_groups(groups, len(pointwise))
@@ -62,8 +68,12 @@ def whole_map_p(
         flipped = signs @ scaled
         largest = largest.maximum((flipped.abs() if two_sided else flipped).amax(1))
         parts.append(scaled.sum(0))
-    observed = torch.cat(parts).abs() if two_sided else torch.cat(parts)
-    return rank_among(largest, observed).reshape(pointwise.shape[1:])
+    observed, count = torch.cat(parts), signs.shape[1]
+    if t is not None:
+        observed = (t * (count / (count - 1 + t.square())).sqrt()).flatten().float()
+    return rank_among(largest, observed.abs() if two_sided else observed).reshape(
+        pointwise.shape[1:]
+    )
 
 
 def rank_among(null: Float[Tensor, " draw"], observed: PerCell) -> PerCell:

@@ -62,7 +62,10 @@ class Worker:
             if order.activations:
                 yield study.activations
             for protocol in order.protocols:
-                yield study.result(protocol)
+                result = study.result(protocol)
+                if protocol == order.protocols[-1]:
+                    del study  # Its activations make room for drawing the figures.
+                yield result
         except Exception as error:  # Whatever one task raises, the next may be sound.
             yield _failure(error)
 

@@ -6,6 +6,7 @@ import xarray as xr
 from scipy.stats import ttest_rel
 
 import mechprobe as mp
+from benchmarks.comparing import simulate
 from tests.checkpoints import save_checkpoint
 
 
@@ -28,14 +29,23 @@ def test_an_ablation_shows_where_it_acts_and_nowhere_before(llama, task, intact,
     assert "differ most" in mp.report(change, tmp_path / "change.html").read_text()
 
 
-@pytest.mark.parametrize(("protocol", "widening"), [("paper", 1), ("calibrated", 2**0.5)])
-def test_the_interval_is_a_paired_t_interval(llama, task, protocol, widening):
+@pytest.mark.parametrize("protocol", ["paper", "calibrated"])
+def test_the_interval_is_a_paired_t_interval_widened_for_training(llama, task, protocol):
     cell = {"protocol": protocol, "sites": "resid_post", "layers": 2, "positions": "last"}
     a, b = (mp.probe(llama, task, edits=e, **cell) for e in ([], [mp.Skip("mlp_out")]))
     values = [r.pointwise.dropna("example").values.ravel() for r in (a, b)]
     low, high = ttest_rel(*values).confidence_interval()
-    change = mp.compare(a, b)
-    assert (change.high - change.low).item() == pytest.approx(widening * (high - low), rel=1e-4)
+    change, margin = mp.compare(a, b), (high - low) / 2
+    if protocol == "calibrated":
+        margin = np.hypot(2**0.5 * margin, 1.96 * np.log2(72) / 36)
+    assert (change.high - change.bits).item() == pytest.approx(margin, rel=1e-4)
+
+
+@pytest.mark.parametrize("signal", [0, 4])
+def test_small_maps_with_the_same_information_seldom_differ(signal):
+    labels, random = ["a", "b"] * 10, np.random.default_rng(0)
+    pairs = [[simulate(labels, 100, signal, random) for _ in "ab"] for _ in range(10)]
+    assert sum(bool(mp.compare(*pair).p_value.min() <= 0.05) for pair in pairs) <= 1
 
 
 def test_base_and_chat_pair_without_the_markup(tmp_path, task):
