@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,7 +68,7 @@ def run_text(result: xr.Dataset) -> RunText:
     return RunText(
         title=task_title(result),
         question=attributes.get("question", ""),
-        setting=setting(result),
+        setting=" \N{MIDDLE DOT} ".join([setting(result), *_extras(result)]),
         difference=is_difference(result),
         examples=result.sizes["example"],
         scored=int(result.pointwise.notnull().any(CELL).sum()),
@@ -83,6 +83,16 @@ def run_text(result: xr.Dataset) -> RunText:
         prompt=sides[0].get("prompt", ""),
         recipes=[_recipe(side) for side in sides],
     )
+
+
+def _extras(result: xr.Dataset) -> Iterator[str]:
+    """What else tells apart two runs of one task and model in a list."""
+    if seed := result.attrs.get("seed"):
+        yield f"seed {seed}"
+    if controls(result):
+        yield "controls"
+    if "erased_layer" in result.dims:
+        yield "erasure test, onward" if attribute(result, "erasure")["onward"] else "erasure test"
 
 
 def _recipe(attributes: Mapping[str, Any]) -> Recipe:
@@ -114,7 +124,12 @@ def run_numbers(result: xr.Dataset) -> str:
         },
         "maps": [
             {"name": name, "passes": passing(measures).values.tolist()}
-            | {m: _rounded(measures[m].transpose(*CELL).values) for m in MEASURES}
+            # Rounded here as they are shown, or a tie would fall one way in the summary and
+            # the other in the script.
+            | {
+                m: _rounded(measures[m].transpose(*CELL).values, 4 if m == "p_value" else 2)
+                for m in MEASURES
+            }
             for name, measures in maps.items()
         ],
         "curves": _charts(site_charts(result)),
@@ -127,8 +142,8 @@ def _charts(charts: list[Chart]) -> list[dict[str, Any]]:
     return [dataclasses.asdict(chart) for chart in charts]
 
 
-def _rounded(values: np.ndarray) -> list[Any]:
+def _rounded(values: np.ndarray, digits: int = 4) -> list[Any]:
     """JSON has no NaN or infinity, so those become null."""
-    rounded = values.round(4).astype(object)
+    rounded = values.round(digits).astype(object)
     rounded[~np.isfinite(values)] = None
     return rounded.tolist()

@@ -1,6 +1,7 @@
 """The templates, styles and scripts in `page/`, and the circuitsvis bundle beside them."""
 
 from importlib import metadata, resources
+from pathlib import Path
 
 import jinja2
 from markupsafe import Markup
@@ -25,7 +26,8 @@ def _inline(name: str) -> Markup:
 def _circuitsvis() -> Markup:
     """The browser half of circuitsvis. Its Python half would contact outside hosts to show it."""
     package = metadata.distribution("circuitsvis")
-    code = package.locate_file("circuitsvis/dist/cdn/iife.js").read_text(encoding="utf-8")
+    bundle = Path(str(package.locate_file("circuitsvis/dist/cdn/iife.js")))
+    code = bundle.read_text(encoding="utf-8")
     code = code.split("//# sourceMappingURL=")[0].replace("</script", "<\\/script")
     licence = package.read_text("LICENSE.txt") or "MIT License"
     return Markup(f"/* circuitsvis {package.version}\n{licence}*/\n{code}")

@@ -107,8 +107,10 @@ def _scatter(
 ) -> None:
     points, shares = _project(cell)
     for index, name in enumerate(names):
+        x, y = points[[label == name for label in labels]].T
         panel.scatter(
-            *points[[label == name for label in labels]].T,
+            x,
+            y,
             s=13,
             color=PALETTE[index % len(PALETTE)],
             marker=_MARKERS[index % len(_MARKERS)],

@@ -94,7 +94,11 @@ def ranked(result: xr.Dataset, count: int) -> list[Cell]:
     )
     return [
         Cell(
-            *(sites[s], layers[n], positions[p], tokens[p], roles[p]),
+            sites[s],
+            layers[n],
+            positions[p],
+            tokens[p],
+            roles[p],
             **{name: float(values[s, n, p]) for name, values in measures.items()},
         )
         for s, n, p in zip(*np.unravel_index(order, size.shape), strict=True)

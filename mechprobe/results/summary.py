@@ -105,7 +105,8 @@ def _rivals(result: xr.Dataset, best: Cell) -> list[str]:
     if result.bits.size == 1:
         return []
     near, caution = _as_good(result, best), "The best of many cells tends to read high."
-    if not (others := int(near.sum()) - 1):
+    near.loc[best.site, best.layer, best.position] = False
+    if not (others := int(near.sum())):
         return [f"No other cell that passes lies within that interval. {caution}"]
     layers = result.layer.values[near.any(("site", "position")).values]
     first, last = layers.min(), layers.max()
@@ -192,16 +193,34 @@ def _control(name: str, control: xr.Dataset) -> str:
 def _usage(result: xr.Dataset) -> list[str]:
     if "erased_layer" not in result.dims:
         return ["Nothing here tests whether the model uses what a probe can read."]
+    lines = [_erasure(result)]
+    richest = result.isel(erased_layer=int(result.encoded.values.argmax()))
+    if round(encoded := float(richest.encoded), 2) > 0:
+        lines.append(
+            f"After erasure at layer {int(richest.erased_layer)}, a new probe reads "
+            f"{float(richest.bits_left):z.2f} bits at the last token, against {encoded:.2f} before."
+        )
+    intact, guess = attribute(result, "erasure")["intact"], -result.attrs["max_bits"]
+    if intact <= guess:
+        lines.append(
+            f"Even intact, the right answer's log-probability is {intact:z.2f} bits, no better than"
+            f" a guess from the labels' shares ({guess:z.2f}), so there may be little use to find."
+        )
+    return lines
+
+
+def _erasure(result: xr.Dataset) -> str:
     erasure = attribute(result, "erasure")
     what = f"Erasing the label's linear subspace from {erasure['site']}"
     shown = result.isel(erased_layer=result.used_low.values > 0)
     tried = result.sizes["erased_layer"]
     if not shown.sizes["erased_layer"]:
-        return [
-            f"{what} isn't shown to harm the answer more than a placebo does, at any layer tried "
+        return (
+            f"{what} isn't shown to harm the answer more than a placebo does, "
+            f"{'onward from' if erasure['onward'] else 'at'} any layer tried "
             f"({format_indices(result.erased_layer.values.tolist())}). "
             "The model may still use the label by another route."
-        ]
+        )
     top = shown.isel(erased_layer=int(shown.used.values.argmax()))
     layer = int(top.erased_layer)
     where = f"from layer {layer} onward" if erasure["onward"] else f"at layer {layer}"
@@ -211,10 +230,11 @@ def _usage(result: xr.Dataset) -> list[str]:
     )
     if tried > 1:
         line += (
-            f" The interval is above zero at {shown.sizes['erased_layer']} of {tried} layers, "
-            "each judged alone, so chance may account for about 1 in 40."
+            f" The interval is above zero at {shown.sizes['erased_layer']} of {tried} layers. "
+            "Each is judged alone, so chance would give at least one such layer in up to "
+            f"{min(0.025 * tried, 1):.0%} of runs."
         )
-    return [line]
+    return line
 
 
 def _passed(result: xr.Dataset) -> str:

@@ -104,7 +104,7 @@ def add_controls(result, bag=0.3, beyond=0.4, shuffled=0.0):
     )
 
 
-def add_usage(result, used=(0.1, 1.5, 0.7)):
+def add_usage(result, used=(0.1, 1.5, 0.7), intact=-0.1):
     used, encoded = np.array(used), np.linspace(0.2, 0.8, len(used))
     values = {
         "encoded": encoded,
@@ -118,7 +118,7 @@ def add_usage(result, used=(0.1, 1.5, 0.7)):
         "used_high": used + 0.3,
     }
     erasure = {"site": "resid_post", "positions": "last", "onward": True, "held_out": 8}
-    return schema.with_usage(result, range(len(used)), values, erasure | {"intact": -0.1})
+    return schema.with_usage(result, range(len(used)), values, erasure | {"intact": intact})
 
 
 def awkward_result():

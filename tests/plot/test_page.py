@@ -102,6 +102,7 @@ def test_the_tab_key_reaches_the_chosen_cell(open_report):
 
 def test_hovering_shows_a_cells_token_bits_interval_and_accuracy(open_report):
     result = make_result()
+    result.accuracy[2, 3, 9] = 0.625  # A tie, which the summary rounds to even.
     page = open_report(result)
     cell(page, 2, 3, 9).hover()
     at = {name: float(result[name][2, 3, 9]) for name in ("bits", "low", "high", "accuracy")}
@@ -151,6 +152,7 @@ def test_fifty_unlike_runs_can_be_switched(open_report):
     expect(page.locator(".colored-tokens")).to_be_hidden()
     page.locator("#run").select_option(index=49)
     expect(page.locator(".answer:visible")).to_contain_text("No cell passes")
+    expect(page.locator("#overview tbody tr").last).to_be_in_viewport()
     page.go_back()
     expect(page.get_by_role("heading", level=1)).to_have_text("change")
 

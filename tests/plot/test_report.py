@@ -1,4 +1,5 @@
 import base64
+import dataclasses
 import gc
 import json
 import re
@@ -14,7 +15,7 @@ import mechprobe as mp
 from mechprobe.cli import main
 from mechprobe.plot.packing import fit_attention, pack_attention
 from mechprobe.results.store import save_result
-from tests.plot.synthetic import add_attention, make_result
+from tests.plot.synthetic import add_attention, add_controls, add_usage, make_result
 
 
 def unpacked(attention):
@@ -90,6 +91,20 @@ def test_a_difference_says_how_to_make_each_side(tmp_path):
     page = mp.report(difference, tmp_path / "report.html").read_text()
     assert "skip it minus intact" in page
     assert page.index("mechprobe probe --skip mlp_out") < page.index("Made in Python")
+
+
+def test_a_passage_that_states_its_answer_is_shown_before_a_shorter_one(llama, task):
+    evidence = ["I can't say.", *task.evidence[1:]]
+    result = mp.probe(llama, dataclasses.replace(task, evidence=evidence), layers=0)
+    red = pack_attention(result)["examples"][0]
+    assert "painted red" in "".join(red["tokens"])
+
+
+def test_the_menu_tells_apart_runs_of_one_task_and_model(tmp_path):
+    plain = make_result()
+    runs = [plain, make_result(seed=1), add_controls(plain), add_usage(plain)]
+    page = mp.report(runs, tmp_path / "report.html").read_text()
+    assert len(set(re.findall(r"<option>\d\. (.*)</option>", page))) == 4
 
 
 def test_a_folder_is_refused_as_the_page(tmp_path):

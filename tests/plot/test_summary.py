@@ -79,7 +79,15 @@ def test_use_is_claimed_only_where_its_interval_is_above_zero():
     used = said(add_usage(make_result()))
     assert "from layer 1 onward lowers the right answer's log-probability by 1.50 bits" in used
     assert "2 of 3 layers" in used
+    assert "in up to 8% of runs" in used
+    assert "layer 2, a new probe reads 0.20 bits at the last token, against 0.80 before" in used
+    assert "Even intact" not in used
     assert "isn't shown to harm" in said(add_usage(make_result(), used=(0.2, -1.0)))
+
+
+def test_erasure_on_a_model_that_only_guesses_is_qualified():
+    said_of_guess = said(add_usage(make_result(), intact=-1.04))
+    assert "-1.04 bits, no better than a guess from the labels' shares (-1.00)" in said_of_guess
 
 
 def test_hardest_lists_the_lowest_held_out_examples_at_the_best_cell():

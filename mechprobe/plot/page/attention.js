@@ -66,11 +66,12 @@ class AttentionView {
     this.textChoice = html("label", {}, showText, "Whole prompts");
     this.panels = [];
     const pattern = html("div", { class: "pattern" });
+    this.patternNote = html("p", { class: "quiet" });
     this.within = html(
       "div",
       {},
       html("h4", {}, "From every probed token"),
-      html("p", { class: "quiet" }, "The mean of these examples. “earlier” sums the other tokens."),
+      this.patternNote,
       pattern,
     );
     const legend = html("p", { class: "quiet" }, "Each strip has a row per head, along the whole prompt.");
@@ -207,7 +208,13 @@ class AttentionView {
       });
       return row.slice(earlier ? 0 : 1).map((weight) => roundWeight(Math.min(weight, 1)));
     });
+    // The sum over the earlier tokens would bleach the rest.
+    const top = Math.max(...rows.flatMap((row) => row.slice(earlier ? 1 : 0)), 0.01);
+    this.patternNote.textContent =
+      `The mean of these examples; full colour is ${fixed(top)} or more.` +
+      (earlier ? " “earlier” sums the other tokens. Numbers count rows, not positions." : "");
     this.setPattern(CircuitsVis.AttentionPattern, {
+      maxValue: top,
       tokens: earlier ? ["earlier", ...data.tokens] : data.tokens,
       attention: earlier ? [[], ...rows] : rows,
       positiveColor: INK_CSS,

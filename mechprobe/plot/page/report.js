@@ -20,6 +20,14 @@ function showMap() {
   heatmaps.draw(current.run, map, current.cell);
 }
 
+/** Scroll a list to a row that it hides, and leave the page where it is. */
+function reveal(row, list) {
+  const [inner, outer] = [row.getBoundingClientRect(), list.getBoundingClientRect()];
+  if (inner.top < outer.top || inner.bottom > outer.bottom) {
+    list.scrollTop += inner.top - outer.top - outer.height / 2;
+  }
+}
+
 async function showRun(index) {
   wanted = index;
   const run = JSON.parse(new TextDecoder().decode(await unpack(embedded(`numbers-${index}`))));
@@ -30,6 +38,7 @@ async function showRun(index) {
   }
   document.querySelectorAll("#overview tbody tr").forEach((row, i) => {
     row.setAttribute("aria-current", i === index);
+    if (i === index) reveal(row, row.closest(".scroll"));
   });
   if (runMenu) runMenu.selectedIndex = index;
   fillMenu(mapMenu, run.maps.map(({ name }) => name), 0);
