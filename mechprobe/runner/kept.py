@@ -1,10 +1,10 @@
 """Probing kept activations again, with no model."""
 
 import hashlib
-import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from mechprobe.activations.stored import Activations, load_activations
 from mechprobe.errors import MechprobeError
@@ -20,7 +20,7 @@ def probe_kept(
 ) -> Sweep:
     """A run per file and protocol, keyed by the file's content."""
     runs: dict[str, Run] = {}
-    settings: dict[str, str] = {}
+    settings: dict[tuple[str, str], list[Any]] = {}
     for file in files:
         try:
             acts = load_activations(file)
@@ -51,11 +51,12 @@ def probe_kept(
     return conclude(out, list(runs.values()), list(runs.values()))
 
 
-def _model_name(acts: Activations, settings: dict[str, str]) -> str:
+def _model_name(acts: Activations, seen: dict[tuple[str, str], list[Any]]) -> str:
     """Captures that were made differently get different names, so that none are averaged."""
     about = acts.attributes
-    names = ("model", "model_revision", "dtype", "template", "positions", "edits")
-    setting = json.dumps([*(about[name] for name in names), acts.sites, acts.layers])
-    settings.setdefault(setting, json.dumps([about["model"], edits_name(about["edits"])]))
-    told = dict(zip(settings, told_apart(list(settings.values())), strict=True))
-    return about["model"] + told[setting].removeprefix(settings[setting])
+    names = ("model_revision", "dtype", "template", "positions", "edits")
+    setting = [*(about[name] for name in names), acts.sites, acts.layers]
+    namesakes = seen.setdefault((about["model"], edits_name(about["edits"])), [])
+    if setting not in namesakes:
+        namesakes.append(setting)
+    return told_apart([about["model"]] * len(namesakes))[namesakes.index(setting)]

@@ -131,7 +131,7 @@ def _measure(
     inputs["prompts"] = key_of({"ids": prompts.input_ids, "roles": prompts.roles})
     lengths = [len(ids) for ids in prompts.input_ids]
     width = prompts.width if options.positions == "question" else 1
-    shape = (len(task), *map(len, cells), width, source.cfg.d_model)
+    shape = (len(task), len(cells[0]), len(cells[1]), width, source.cfg.d_model)
     return Job(source, task, (), (), shape=shape, tokens=sum(lengths), longest=max(lengths)), inputs
 
 

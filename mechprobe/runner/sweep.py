@@ -1,7 +1,7 @@
 """`sweep`: every task on every model, under every set of edits and every protocol."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -106,7 +106,7 @@ class Request:
     """A sweep's arguments."""
 
     models: list[ModelSource]
-    tasks: list[Task]
+    tasks: Sequence[Task]
     out: Path
     protocols: list[str]
     edit_sets: list[Any]

@@ -19,7 +19,7 @@ from tests.runner.helpers import SMALL_OPTIONS, stored
 def probe(llama_folder, tmp_path, capsys):
     def run(tasks, *options, model=("--model", llama_folder), out=tmp_path / "out"):
         capsys.readouterr()
-        status = main([str(word) for word in ("probe", tasks, *model, "--out", out, *options)])
+        status = main([str(word) for word in ("probe", tasks, *options, *model, "--out", out)])
         return status, *capsys.readouterr()
 
     return run
@@ -130,6 +130,13 @@ def test_kept_activations_are_probed_again_with_no_model(probe, llama_folder, ta
     (first,), (second,) = (stored(tmp_path / name).values() for name in ("out", "again"))
     np.testing.assert_array_equal(first.pointwise, second.pointwise)
     assert "1 already done" in probe(kept, *options, model=(), out=tmp_path / "again")[1]
+
+    acts = mp.load_activations(kept)
+    retrained = acts.attributes | {"model_revision": "another"}
+    dataclasses.replace(acts, attributes=retrained).save(tmp_path / "twin.safetensors")
+    probe(kept, tmp_path / "twin.safetensors", *options, model=(), out=tmp_path / "again")
+    assert set(pd.read_csv(tmp_path / "again" / "table.csv").model) == {str(model), f"{model} (2)"}
+
     status, _, err = probe(kept, "--layers", "0", model=())
     assert status == 2 and "--layers doesn't apply" in err
     kept.write_bytes(kept.read_bytes()[:-10])

@@ -1,5 +1,7 @@
 import dataclasses
+import hashlib
 import shutil
+import weakref
 
 import numpy as np
 import pandas as pd
@@ -8,6 +10,7 @@ import torch
 
 import mechprobe as mp
 from mechprobe.edits.adapter import Adapter
+from mechprobe.runner import runs, sources
 from mechprobe.runner.plan import Options, plan
 from mechprobe.runner.sources import Placement, open_source
 from tests.checkpoints import llama_tokenizer, save_checkpoint
@@ -89,6 +92,28 @@ def test_every_input_changes_the_folder(llama_folder, task, tmp_path):
     assert folder(model=copied, layers=[0, 1, 2], batch_size=2, memory_gb=0) == folders[0]
 
 
+def test_a_model_is_let_go_before_the_next_loads(llama_folder, task, tmp_path, monkeypatch):
+    load, loaded = sources.load_checkpoint, []
+
+    def load_alone(checkpoint):
+        assert not any(earlier() for earlier in loaded)
+        model = load(checkpoint)
+        loaded.append(weakref.ref(model.hooked))
+        return model
+
+    monkeypatch.setattr(sources, "load_checkpoint", load_alone)
+    models = [llama_folder, save_checkpoint(tmp_path / "other", seed=1)]
+    assert not mp.sweep(models, task, tmp_path / "out", **SMALL).failures
+    assert len(loaded) == 2
+
+
+def test_keys_keep_their_first_format(tmp_path, monkeypatch):
+    monkeypatch.setattr(runs, "version", lambda package: "0.1.0")
+    keyed = b'{"inputs": {"seed": 0}, "key_version": 1, "mechprobe": "0.1.0", "protocol": "paper"}'
+    run = runs.new_run(tmp_path, "A task?", "owner/Model", "", "paper", {"seed": 0})
+    assert run.folder.name == f"a-task_model_paper_{hashlib.sha256(keyed).hexdigest()[:12]}"
+
+
 def test_what_cannot_be_keyed_is_done_again_and_overwrites_nothing(llama_folder, task, tmp_path):
     model = mp.load_model(llama_folder)
 
@@ -97,14 +122,14 @@ def test_what_cannot_be_keyed_is_done_again_and_overwrites_nothing(llama_folder,
         return only
 
     hooked = {"edit_sets": [mp.Hook("blocks.0.hook_resid_post", lambda x, hook: 2 * x)]}
-    runs = [run(), run(**hooked), run(**hooked)]
+    done = [run(), run(**hooked), run(**hooked)]
     assert run().status == "reused"
     with torch.no_grad():
         model.hooked.blocks[0].mlp.W_out.zero_()
-    runs.append(run())
+    done.append(run())
     model.hooked.add_hook("blocks.0.hook_attn_out", lambda x, hook: 0 * x, is_permanent=True)
-    runs.append(run())
-    assert [run.status for run in runs] == ["new"] * 5
+    done.append(run())
+    assert [run.status for run in done] == ["new"] * 5
     assert len(list(tmp_path.glob("*/result.nc"))) == 5
 
 
