@@ -1,8 +1,8 @@
 """`probe`: capture and estimate, joined into a result."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -23,10 +23,44 @@ from mechprobe.models.load import ModelSource, load_model
 from mechprobe.models.model import Model
 from mechprobe.probes.estimate import Estimate, v_information
 from mechprobe.probes.splits import check_labels, shuffle_labels
-from mechprobe.prompts.encode import encode
+from mechprobe.prompts.encode import Prompts, encode
+from mechprobe.prompts.frame import check_template
 from mechprobe.results.schema import build_result, with_attention, with_controls, with_usage
-from mechprobe.sites import PROTOCOLS, as_indices, choose
+from mechprobe.sites import POSITIONS, PROTOCOLS, as_indices, choose
 from mechprobe.tasks.task import Task
+
+
+@dataclass(frozen=True)
+class Options:
+    """How to probe, as `probe` describes it. Every run of a sweep shares these."""
+
+    sites: str | Iterable[str] | None = None
+    layers: int | str | Iterable[int] | None = None
+    positions: str = "question"
+    template: str | None = None
+    controls: bool = False
+    usage: Erase | None = None
+    seed: int = 0
+    batch_size: int | None = None
+    memory_gb: float = DEFAULT_MEMORY_GB
+    progress: bool = False
+
+    def __post_init__(self) -> None:
+        choose("positions", self.positions, POSITIONS)
+        vars(self).update(seed=as_indices("seed", [self.seed])[0], controls=bool(self.controls))
+        # Lists, since these are read more than once.
+        if self.layers is not None:
+            vars(self).update(layers=as_indices("layers", self.layers))
+        if isinstance(self.sites, Iterator):
+            vars(self).update(sites=list(self.sites))
+        if self.template is not None:
+            check_template(self.template)
+        if self.usage is not None and not isinstance(self.usage, Erase):
+            raise MechprobeError(f"usage can't be {self.usage!r}. Give an Erase.")
+        if self.batch_size is not None and self.batch_size < 1:
+            raise MechprobeError(f"batch_size can't be {self.batch_size}. Give 1 or more.")
+        if not self.memory_gb >= 0:
+            raise MechprobeError(f"memory_gb can't be {self.memory_gb}. Give 0 or more.")
 
 
 def probe(
@@ -62,6 +96,9 @@ def probe(
         progress: Show progress on standard error.
     """
     choose("protocol", protocol, PROTOCOLS)
+    options = Options(
+        sites, layers, positions, template, controls, usage, seed, batch_size, memory_gb, progress
+    )
     if isinstance(model, Activations):
         needs_model = (task, sites, layers, template, usage, edits or None)
         if positions != "question" or any(option is not None for option in needs_model):
@@ -69,25 +106,10 @@ def probe(
                 "Activations are probed as they were captured. Give the task, sites, layers, "
                 "positions, edits and template to capture; usage needs probe(model, task)."
             )
-        return Probes(model, seed, memory_gb, progress).result(protocol, controls)
+        return Probes(model, options).result(protocol)
     if task is None:
         raise MechprobeError("probe needs a task: probe(model, task), or else probe(activations).")
-    study = Study(
-        load_model(model),
-        task,
-        sites=sites,
-        layers=layers,
-        positions=positions,
-        edits=edits,
-        template=template,
-        controls=controls,
-        usage=usage,
-        seed=seed,
-        batch_size=batch_size,
-        memory_gb=memory_gb,
-        progress=progress,
-    )
-    return study.result(protocol)
+    return Study(load_model(model), task, edits, options).result(protocol)
 
 
 @dataclass
@@ -95,18 +117,16 @@ class Probes:
     """Estimates on one set of activations, from the examples that no erasure was fitted on."""
 
     acts: Activations
-    seed: int
-    memory_gb: float
-    progress: bool
+    options: Options
 
     def __post_init__(self) -> None:
-        (self.seed,) = as_indices("seed", [self.seed])
+        self.seed = self.options.seed
         self.labels = self._held(self.acts.labels)
         self.groups = self.acts.groups and self._held(self.acts.groups)
         self.values = self.acts.values
         if len(self.labels) < len(self.values):
             shape = (len(self.labels), *self.values.shape[1:])
-            self.values = allocate(shape, self.values.dtype, self.memory_gb)
+            self.values = allocate(shape, self.values.dtype, self.options.memory_gb)
             torch.index_select(
                 self.acts.values, 0, torch.tensor(self.acts.held_out), out=self.values
             )
@@ -119,13 +139,11 @@ class Probes:
         usual |= {
             "seed": self.seed,
             "device": "cuda" if on_gpu else "cpu",
-            "progress": self.progress,
+            "progress": self.options.progress,
         }
         return v_information(protocol=protocol, **usual | changes)
 
-    def result(
-        self, protocol: str, controls: bool, random: Callable[[str], Estimate] | None = None
-    ) -> xr.Dataset:
+    def result(self, protocol: str, random: Callable[[str], Estimate] | None = None) -> xr.Dataset:
         """The map under a protocol. `random` gives the control of random weights."""
         acts, estimate = self.acts, self.estimate(protocol)
         pointwise = np.full((len(acts.labels), *estimate.bits.shape), np.nan, dtype=np.float32)
@@ -146,7 +164,7 @@ class Probes:
         )
         patterns = [pattern.float().numpy() for pattern in acts.attention]
         result = with_attention(result, acts.shown, patterns, acts.shown_tokens)
-        if not controls:
+        if not self.options.controls:
             return result
         shuffled = shuffle_labels(self.labels, self.groups, self.seed)
         maps = {"shuffled_labels": self.estimate(protocol, y=shuffled)}
@@ -171,84 +189,79 @@ class Probes:
         return [column[example] for example in self.acts.held_out]
 
 
-@dataclass
 class Study:
     """One model on one task. What needs the model is done once, and serves every protocol."""
 
-    model: Model
-    task: Task
-    _: KW_ONLY
-    sites: str | Iterable[str] | None = None
-    layers: int | str | Iterable[int] | None = None
-    positions: str = "question"
-    edits: Edit | Iterable[Edit] = ()
-    template: str | None = None
-    controls: bool = False
-    usage: Erase | None = None
-    seed: int = 0
-    batch_size: int | None = None
-    memory_gb: float = DEFAULT_MEMORY_GB
-    progress: bool = False
-
-    def __post_init__(self) -> None:
-        """Refuse now what would otherwise fail after the forward pass."""
-        self._edits = as_edits(self.edits, self.model.cfg)
-        self._prompts = encode(self.task, self.model.tokenizer, self.model.cfg, self.template)
-        as_indices("seed", [self.seed])
-        try:
-            check_labels(self.task.labels, self.task.groups)
-        except MechprobeError as error:
-            raise MechprobeError(f'Task "{self.task.name}": {error}') from None
-        if self.usage is not None:
-            if not isinstance(self.usage, Erase):
-                raise MechprobeError(f"usage can't be {self.usage!r}. Give an Erase.")
-            self.usage.check(self.model.cfg)
-            self.usage.held_out(self.task)
-            rival_answers(self.model, self._prompts)
+    def __init__(
+        self, model: Model, task: Task, edits: Edit | Iterable[Edit], options: Options
+    ) -> None:
+        self.model, self.task, self.options = model, task, options
+        self.edits = as_edits(edits, model.cfg)
+        self.prompts = encode(task, model.tokenizer, model.cfg, options.template)
+        check_task(self.prompts, model.tokenizer, model.cfg, self.edits, options.usage)
 
     @cached_property
     def activations(self) -> Activations:
         """Captured on first use."""
-        return self._capture(self.model, self.sites, self.layers)
+        return self._capture(self.model)
 
     def result(self, protocol: str) -> xr.Dataset:
         """The map under a protocol, with the controls and usage that were asked for."""
-        result = self._probes.result(protocol, self.controls, lambda p: self._random.estimate(p))
+        result = self._probes.result(protocol, lambda protocol: self._random.estimate(protocol))
         if self._usage is None:
             return result
         return with_usage(result, **dataclasses.asdict(self._usage))
 
     @cached_property
     def _probes(self) -> Probes:
-        return Probes(self.activations, self.seed, self.memory_gb, self.progress)
+        return Probes(self.activations, self.options)
 
     @cached_property
     def _random(self) -> Probes:
-        untrained = with_random_weights(self.model, self.seed)
-        acts = self._capture(untrained, self.activations.sites, self.activations.layers)
-        return Probes(acts, self.seed, self.memory_gb, self.progress)
+        untrained = with_random_weights(self.model, self.options.seed)
+        return Probes(self._capture(untrained), self.options)
 
     @cached_property
     def _usage(self) -> Usage | None:
-        if self.usage is None:
+        options = self.options
+        if options.usage is None:
             return None
-        edited = apply_edits(self.model, self._prompts, self._edits, self.batch_size, self.progress)
-        erasures = [edit for edit in (*self._edits, self.usage) if isinstance(edit, Erase)]
-        return measure_usage(edited, self.usage, unseen(self.task, erasures), self.seed)
+        edited = apply_edits(
+            self.model, self.prompts, self.edits, options.batch_size, options.progress
+        )
+        erasures = [edit for edit in (*self.edits, options.usage) if isinstance(edit, Erase)]
+        return measure_usage(edited, options.usage, unseen(self.task, erasures), options.seed)
 
-    def _capture(self, model: Model, sites: Any, layers: Any) -> Activations:
+    def _capture(self, model: Model) -> Activations:
+        options = self.options
         return capture(
             model,
             self.task,
-            sites,
-            layers,
-            self.positions,
-            self._edits,
-            template=self.template,
-            batch_size=self.batch_size,
-            memory_gb=self.memory_gb,
-            progress=self.progress,
+            options.sites,
+            options.layers,
+            options.positions,
+            self.edits,
+            template=options.template,
+            batch_size=options.batch_size,
+            memory_gb=options.memory_gb,
+            progress=options.progress,
         )
+
+
+def check_task(
+    prompts: Prompts, tokenizer: Any, cfg: Any, edits: Sequence[Edit], usage: Erase | None
+) -> None:
+    """Refuse, with no weights, a task that would otherwise fail after the forward pass."""
+    task = prompts.task
+    try:
+        check_labels(task.labels, task.groups)
+    except MechprobeError as error:
+        raise MechprobeError(f'Task "{task.name}": {error}') from None
+    for edit in filter(None, [*edits, usage]):
+        edit.fitted_on(task)
+    if usage is not None:
+        usage.check(cfg)
+        rival_answers(prompts, tokenizer, cfg)
 
 
 def _measures(estimates: Mapping[str, Estimate]) -> dict[str, dict[str, np.ndarray]]:

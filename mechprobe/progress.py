@@ -14,10 +14,11 @@ _LOG_EVERY_SECONDS = 15
 @contextmanager
 def progress_bar(description: str, total: float, show: bool) -> Iterator[Callable[[float], None]]:
     """Yield a function to call with each amount of work done."""
-    console = Console(stderr=True)
+    # In a notebook, rich's bar would need ipywidgets, so it gets lines as a log does.
+    console = Console(stderr=True, force_jupyter=False)
     if not show:
         yield lambda amount: None
-    elif console.is_terminal or console.is_jupyter:
+    elif console.is_terminal:
         columns = (
             TextColumn("{task.description}", markup=False),
             BarColumn(),

@@ -1,5 +1,7 @@
 """The `mechprobe` command: one module per subcommand, each importing its heavy parts late."""
 
+import io
+import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -32,6 +34,8 @@ _COMMANDS: dict[str, Callable[..., Any]] = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal's encoding may lack a character.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _refuse_repeats(sys.argv[1:] if arguments is None else arguments)
         status = tyro.extras.subcommand_cli_from_dict(
@@ -41,9 +45,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
             args=arguments,
             config=(tyro.conf.FlagCreatePairsOff,),
         )
+        sys.stdout.flush()
     except MechprobeError as error:
         print(f"mechprobe: {error}", file=sys.stderr)
         return 2
+    except BrokenPipeError:  # As under `| head`. Python would fail again as it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt:
         print("mechprobe: interrupted. Run the same command again to go on.", file=sys.stderr)
         return 130

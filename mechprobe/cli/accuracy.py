@@ -4,8 +4,9 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from mechprobe.cli.probe import _edit_sets, _read
+from mechprobe.cli.options import edit_sets_of, read_chosen
 from mechprobe.sites import DEFAULT_MODEL
+from mechprobe.text import visible
 
 if TYPE_CHECKING:
     from mechprobe.evaluate.scores import Accuracy
@@ -48,7 +49,7 @@ def accuracy(
         revision: A branch, tag or commit on the hub.
         batch_size: Examples per forward pass. The default goes by their length.
     """
-    read = _read(tasks, task)
+    read = read_chosen(tasks, task)
 
     from mechprobe.edits.edit import as_edits
     from mechprobe.evaluate import accuracy as scoring
@@ -58,7 +59,7 @@ def accuracy(
     from mechprobe.runner.folders import check_writable
     from mechprobe.runner.runs import edits_name, file_name, key_of
 
-    edit_sets = _edit_sets(skip, replace, adapter)
+    edit_sets = edit_sets_of(skip, replace, adapter)
     checkpoints = [open_checkpoint(name, device, dtype, gpus, revision) for name in model]
     for checkpoint in checkpoints:
         as_edits([edit for edits in edit_sets for edit in edits], checkpoint.cfg)
@@ -95,8 +96,6 @@ def accuracy(
 
 
 def _tell(title: str, scored: "Accuracy") -> None:
-    from mechprobe.results.cells import visible
-
     def share(row: dict[str, float], name: str) -> str:
         if math.isnan(row[name]):
             return "-"

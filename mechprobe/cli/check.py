@@ -1,9 +1,9 @@
 """`mechprobe check`: read and audit a task file, with no model."""
 
-import re
-import sys
 from collections import Counter
 from json import dumps
+
+from mechprobe.text import visible
 
 
 def check(tasks: str, /, json: bool = False) -> None:
@@ -36,11 +36,4 @@ def check(tasks: str, /, json: bool = False) -> None:
         lines += ["", f"{task.name}: {len(task)} examples"]
         lines += [f"  question: {task.question}", f"  labels: {labels}"]
     lines += ["", *([f"Warning: {warning}" for warning in warnings] or ["No warnings."])]
-    print("\n".join(map(printable, lines)))
-
-
-def printable(text: str) -> str:
-    """Spell out control characters, which a terminal would obey, and those that it can't show."""
-    text = re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
-    encoding = sys.stdout.encoding or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
+    print("\n".join(map(visible, lines)))

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mechprobe.cli.check import printable
 from mechprobe.errors import MechprobeError
+from mechprobe.text import visible
 
 if TYPE_CHECKING:
     from mechprobe.evidence.harvest import Harvest
@@ -207,4 +207,4 @@ def _report(harvest: "Harvest", out: Path, by_model: bool) -> int:
 
 def _tell(lines: list[str]) -> None:
     for line in lines:
-        print(printable(line), file=sys.stderr)
+        print(visible(line), file=sys.stderr)

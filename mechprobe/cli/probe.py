@@ -2,17 +2,13 @@
 
 import inspect
 import shlex
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
+from mechprobe.cli.options import edit_sets_of, read_chosen
 from mechprobe.errors import MechprobeError
 from mechprobe.sites import DEFAULT_MODEL, Positions, Protocol, Site, as_indices
-
-if TYPE_CHECKING:
-    from mechprobe.edits.edit import Edit
-    from mechprobe.tasks.task import Task
 
 _KEPT = ".safetensors"
 _WITHOUT_MODEL = ("tasks", "out", "protocol", "seed", "controls", "memory_gb")
@@ -87,20 +83,16 @@ def probe(
             node.
     """
     given = _given(locals())
-    if not tasks:
-        raise MechprobeError("Give a task file, or a bundled name: passwords, binding or facts.")
     layer_numbers = None if layers is None else as_indices("--layers", layers)
-    if replace != "zero" and not skip:
-        raise MechprobeError("--replace says what stands in for --skip. Give that too.")
     kept = any(name.endswith(_KEPT) for name in tasks)
     if kept:
         _check_kept(given)
-    read = [] if kept else _read(tasks, task)
+    read = [] if kept else read_chosen(tasks, task)
 
     from mechprobe.cli.telling import tell_plan, tell_results
     from mechprobe.edits.erase import Erase
+    from mechprobe.probing import Options
     from mechprobe.runner.kept import probe_kept
-    from mechprobe.runner.plan import Options
     from mechprobe.runner.runs import parse_shard
     from mechprobe.runner.sources import Placement
     from mechprobe.runner.sweep import Request, several
@@ -129,7 +121,7 @@ def probe(
             tasks=read,
             out=out,
             protocols=protocols,
-            edit_sets=_edit_sets(skip, replace, adapter),
+            edit_sets=edit_sets_of(skip, replace, adapter),
             options=options,
             placement=Placement(device, dtype, gpus, revision),
             keep_activations=keep_activations,
@@ -169,37 +161,3 @@ def _check_kept(given: Mapping[str, Any]) -> None:
             f"Kept activations are probed as they were captured, so --{name.replace('_', '-')} "
             "doesn't apply. They take --protocol, --seed, --controls and --memory-gb."
         )
-
-
-def _read(sources: Sequence[str], names: Sequence[str]) -> "list[Task]":
-    """The chosen tasks, after their warnings."""
-    from mechprobe.results.cells import visible
-    from mechprobe.tasks.audit import audit
-    from mechprobe.tasks.read import read_tasks
-
-    tasks = [task for source in sources for task in read_tasks(source)]
-    known = [task.name for task in tasks]
-    for name in names:
-        if name not in known:
-            raise MechprobeError(
-                f"{', '.join(sources)} has no task {name!r}. The first is {known[0]!r}, and "
-                "`mechprobe check` lists them all."
-            )
-    chosen = [task for task in tasks if not names or task.name in names]
-    for task in chosen:
-        for warning in audit(task):
-            print(f"Warning: {visible(warning)}", file=sys.stderr)
-    return list(chosen)
-
-
-def _edit_sets(skips: Sequence[str], replace: str, adapter: Path | None) -> "list[list[Edit]]":
-    from mechprobe.edits.adapter import load_adapter
-    from mechprobe.edits.skip import parse_skip
-
-    if adapter is not None and set(skips) == {"none"}:
-        raise MechprobeError("--skip none is the intact model. Leave it out to use --adapter.")
-    repair: list[Edit] = [] if adapter is None else [load_adapter(adapter)]
-    return [
-        [] if text == "none" else [*(parse_skip(s, replace) for s in text.split("+")), *repair]
-        for text in skips
-    ] or [repair]

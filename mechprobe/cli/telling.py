@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 from mechprobe.models.devices import dtype_name
 from mechprobe.plot.report import REPORT_FILE
-from mechprobe.results.cells import visible
+from mechprobe.probing import Options
 from mechprobe.results.store import load_result
 from mechprobe.results.summary import best_cells, findings
 from mechprobe.runner.costs import cost, weights
 from mechprobe.runner.outcome import TABLE_FILE, Sweep
-from mechprobe.runner.plan import Job, Options
+from mechprobe.runner.plan import Job
 from mechprobe.runner.runs import Run
+from mechprobe.text import visible
 
 _MOST_TOLD_IN_FULL = 4
 

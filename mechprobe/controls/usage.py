@@ -18,7 +18,7 @@ from mechprobe.edits.erase import Erase
 from mechprobe.edits.leace import Amounts, Eraser, erasing, fit_erasers, split_point
 from mechprobe.errors import MechprobeError
 from mechprobe.evaluate.answers import answer_ids
-from mechprobe.models.model import Cache, Hooks, Model, fork
+from mechprobe.models.model import Cache, Hooks, fork
 from mechprobe.probes.estimate import v_information
 from mechprobe.probes.inference import interval
 from mechprobe.probes.splits import generator
@@ -40,9 +40,9 @@ class Usage:
     erasure: dict[str, Any]
 
 
-def rival_answers(model: Model, prompts: Prompts) -> tuple[list[Answer], list[int]]:
+def rival_answers(prompts: Prompts, tokenizer: Any, cfg: Any) -> tuple[list[Answer], list[int]]:
     """The labels' distinct answers, and which of them is right for each example."""
-    task, answers = prompts.task, [tuple(ids) for ids in answer_ids(model, prompts)]
+    task, answers = prompts.task, [tuple(ids) for ids in answer_ids(prompts, tokenizer, cfg)]
     by_label: dict[str, Answer] = {}
     for example, (label, answer) in enumerate(zip(task.labels, answers, strict=True)):
         if by_label.setdefault(label, answer) != answer:
@@ -63,7 +63,7 @@ def rival_answers(model: Model, prompts: Prompts) -> tuple[list[Answer], list[in
 def measure_usage(edited: Edited, erase: Erase, test: Sequence[int], seed: int) -> Usage:
     """Erase at each of `erase`'s layers in turn, and score the `test` examples."""
     task, depth = edited.prompts.task, edited.model.cfg.n_layers
-    rivals, right = rival_answers(edited.model, edited.prompts)
+    rivals, right = rival_answers(edited.prompts, edited.model.tokenizer, edited.model.cfg)
     spread = np.linspace(0, depth - 1, _DEFAULT_LAYERS).round().astype(int).tolist()
     layers = list(erase.layers or dict.fromkeys(spread))
     chains = [range(layer, depth if erase.onward else layer + 1) for layer in layers]

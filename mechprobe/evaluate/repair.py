@@ -74,7 +74,10 @@ def fit_adapter(
     model = load_model(model)
     edits = as_edits(edits, model.cfg)
     prompts = scorable(task, model.tokenizer, model.cfg, template, DEFAULT_NEW_TOKENS)
-    answers, memorised = answer_ids(model, prompts), isinstance(task, TokenTask)
+    answers, memorised = (
+        answer_ids(prompts, model.tokenizer, model.cfg),
+        isinstance(task, TokenTask),
+    )
     steps = (1500 if memorised else 100) if steps is None else steps
     batch_size = (len(task) if memorised else _TEXT_BATCH) if batch_size is None else batch_size
     holdout = (0 if memorised else 0.2) if holdout is None else holdout

@@ -11,7 +11,7 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ft2font import FT2Font
 
-from mechprobe.results.cells import visible
+from mechprobe.text import visible
 
 # Tried in this order, where installed, for characters that the usual font lacks.
 _FALLBACK_FONTS = (

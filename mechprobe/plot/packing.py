@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 from jaxtyping import UInt8
 
-from mechprobe.results.cells import visible
+from mechprobe.text import visible
 
 # How many of its largest weights a head keeps for each token, tried in turn until the page fits.
 _KEPT = (32, 16, 8, 4, 2, 1)

@@ -1,7 +1,6 @@
 """Finding, ranking and naming the cells of a result."""
 
 import operator
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import xarray as xr
 from mechprobe.errors import MechprobeError
 from mechprobe.results.schema import CELL, MEASURES, SIGNIFICANCE_LEVEL, attribute
 from mechprobe.sites import choose, format_indices
+from mechprobe.text import visible
 
 
 @dataclass(frozen=True)
@@ -143,11 +143,3 @@ def find_position(tokens: Sequence[str], numbers: Sequence[int], position: int |
         fault = "names several positions" if found else "wasn't probed"
         raise MechprobeError(f"Position {position!r} {fault}. Give a number from: {listed}.")
     return found[0]
-
-
-def visible(text: str) -> str:
-    """Text on one line, with line breaks, control characters and bare spaces spelt out."""
-    if not text.strip(" "):
-        return "\N{OPEN BOX}" * len(text)
-    hidden = ("Cc", "Cs", "Zl", "Zp")
-    return "".join(ascii(c)[1:-1] if unicodedata.category(c) in hidden else c for c in text)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mechprobe.errors import MechprobeError
-from mechprobe.runner.plan import Options
+from mechprobe.probing import Options
 from mechprobe.runner.sources import Placement, Source
 from mechprobe.runner.worker import Delivery, Failure, Order, Worker
 

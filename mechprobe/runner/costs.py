@@ -4,9 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from mechprobe.probing import Options
 from mechprobe.runner.execute import lacks_activations
 from mechprobe.runner.folders import stored_result
-from mechprobe.runner.plan import Job, Options
+from mechprobe.runner.plan import Job
 
 # A run's heatmap, and what any result holds whatever its size.
 _BYTES_PER_RUN = 200_000

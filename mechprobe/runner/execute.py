@@ -12,11 +12,12 @@ import xarray as xr
 
 from mechprobe.activations.stored import Activations, load_activations
 from mechprobe.errors import MechprobeError
-from mechprobe.results.cells import visible
+from mechprobe.probing import Options
 from mechprobe.runner.folders import finish, resume
-from mechprobe.runner.plan import Job, Options
+from mechprobe.runner.plan import Job
 from mechprobe.runner.sources import Source
 from mechprobe.runner.worker import Delivery, Failure, Order, Product, Worker
+from mechprobe.text import visible
 
 Backend = Callable[[Source, Sequence[Order], Options], Delivery]
 

@@ -8,10 +8,9 @@ from typing import Any
 
 from mechprobe.activations.stored import Activations, load_activations
 from mechprobe.errors import MechprobeError
-from mechprobe.probing import Probes
+from mechprobe.probing import Options, Probes
 from mechprobe.runner.folders import check_writable, finish, resume
 from mechprobe.runner.outcome import Sweep, conclude
-from mechprobe.runner.plan import Options
 from mechprobe.runner.runs import Run, edits_name, new_run, told_apart
 
 
@@ -41,8 +40,8 @@ def probe_kept(
             if runs.setdefault(run.key, run) is not run or resume(run):
                 continue
             try:
-                probes = probes or Probes(acts, options.seed, options.memory_gb, options.progress)
-                result = probes.result(protocol, options.controls)
+                probes = probes or Probes(acts, options)
+                result = probes.result(protocol)
             except MechprobeError as error:
                 print(f"mechprobe: {file}: {error}", file=sys.stderr)
                 run.status, run.error = "failed", str(error)

@@ -8,46 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from mechprobe.activations.capture import choose_cells
-from mechprobe.activations.memory import DEFAULT_MEMORY_GB
 from mechprobe.edits.edit import Edit, as_edits
-from mechprobe.edits.erase import Erase
 from mechprobe.errors import MechprobeError
 from mechprobe.models.devices import dtype_name
-from mechprobe.probes.splits import check_labels
-from mechprobe.prompts.encode import encode
-from mechprobe.prompts.frame import check_template
+from mechprobe.probing import Options, check_task
+from mechprobe.prompts.encode import Prompts, encode
 from mechprobe.runner.runs import Run, edits_name, file_name, key_of, new_run, told_apart
 from mechprobe.runner.sources import Source
-from mechprobe.sites import POSITIONS, as_indices, choose
 from mechprobe.tasks.task import Task
-
-
-@dataclass(frozen=True)
-class Options:
-    """What every run of a sweep shares, as `Study` takes it."""
-
-    sites: Sequence[str] | None = None
-    layers: Sequence[int] | None = None
-    positions: str = "question"
-    template: str | None = None
-    controls: bool = False
-    usage: Erase | None = None
-    seed: int = 0
-    batch_size: int | None = None
-    memory_gb: float = DEFAULT_MEMORY_GB
-    progress: bool = False
-
-    def __post_init__(self) -> None:
-        choose("positions", self.positions, POSITIONS)
-        vars(self).update(seed=as_indices("seed", [self.seed])[0], controls=bool(self.controls))
-        if self.template is not None:
-            check_template(self.template)
-        if self.usage is not None and not isinstance(self.usage, Erase):
-            raise MechprobeError(f"usage can't be {self.usage!r}. Give an Erase.")
-        if self.batch_size is not None and self.batch_size < 1:
-            raise MechprobeError(f"batch_size can't be {self.batch_size}. Give 1 or more.")
-        if not self.memory_gb >= 0:
-            raise MechprobeError(f"memory_gb can't be {self.memory_gb}. Give 0 or more.")
 
 
 @dataclass(frozen=True)
@@ -89,7 +57,7 @@ def plan(
         checked = _distinct(checked, map(_edits_identity, checked))
         names = [edits_name([edit.describe() for edit in edits]) for edits in checked]
         for task in _distinct(tasks, (task.digest() for task in tasks)):
-            job, inputs = _measure(source, task, cells, options)
+            job, inputs, prompts = _measure(source, task, cells, options)
             for edits, name, told in zip(checked, names, told_apart(names), strict=True):
                 label = (task.name, source.name, name)
                 captured = inputs | {"edits": [edit.describe() for edit in edits]}
@@ -108,7 +76,7 @@ def plan(
                         dataclasses.replace(r, model=model_name, edits=told) for r in runs
                     ),
                     "kept": kept if keep_activations else None,
-                    "error": job.error or _fault(task, [*edits, options.usage]),
+                    "error": job.error or _fault(prompts, source, edits, options),
                 }
                 jobs.append(dataclasses.replace(job, **changes))
     return jobs
@@ -116,8 +84,8 @@ def plan(
 
 def _measure(
     source: Source, task: Task, cells: tuple[list[str], list[int]], options: Options
-) -> tuple[Job, dict[str, Any]]:
-    """A task's job before edits, and the inputs that its activations depend on."""
+) -> tuple[Job, dict[str, Any], Prompts | None]:
+    """A task's job before edits, the inputs that its activations depend on, and its prompts."""
     inputs = {
         "task": task.digest(),
         "model": _identity(source),
@@ -126,13 +94,17 @@ def _measure(
     try:
         prompts = encode(task, source.tokenizer, source.cfg, options.template)
     except MechprobeError as error:
-        return Job(source, task, (), (), error=str(error)), inputs
+        return Job(source, task, (), (), error=str(error)), inputs, None
     # The ids stand for the template, the chat template and the tokenizer together.
     inputs["prompts"] = key_of({"ids": prompts.input_ids, "roles": prompts.roles})
     lengths = [len(ids) for ids in prompts.input_ids]
     width = prompts.width if options.positions == "question" else 1
     shape = (len(task), len(cells[0]), len(cells[1]), width, source.cfg.d_model)
-    return Job(source, task, (), (), shape=shape, tokens=sum(lengths), longest=max(lengths)), inputs
+    return (
+        Job(source, task, (), (), shape=shape, tokens=sum(lengths), longest=max(lengths)),
+        inputs,
+        prompts,
+    )
 
 
 def _identity(source: Source) -> tuple[str, str, str]:
@@ -145,14 +117,10 @@ def _edits_identity(edits: Sequence[Edit]) -> str:
     return key_of({"edits": [edit.describe() if edit.keyable else id(edit) for edit in edits]})
 
 
-def _fault(task: Task, edits: Iterable[Edit | None]) -> str:
+def _fault(prompts: Prompts | None, source: Source, edits: Sequence[Edit], options: Options) -> str:
     try:
-        check_labels(task.labels, task.groups)
-    except MechprobeError as error:
-        return f'Task "{task.name}": {error}'
-    try:
-        for edit in filter(None, edits):
-            edit.fitted_on(task)
+        if prompts is not None:
+            check_task(prompts, source.tokenizer, source.cfg, edits, options.usage)
     except MechprobeError as error:
         return str(error)
     return ""

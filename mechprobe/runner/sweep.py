@@ -15,15 +15,16 @@ from mechprobe.edits.erase import Erase
 from mechprobe.errors import MechprobeError
 from mechprobe.files import PathLike
 from mechprobe.models.load import ModelSource
+from mechprobe.probing import Options
 from mechprobe.runner.cluster import on_ray
 from mechprobe.runner.connect import check_address, connected
 from mechprobe.runner.execute import execute, in_process, missing
 from mechprobe.runner.folders import check_writable
 from mechprobe.runner.outcome import Sweep, conclude
-from mechprobe.runner.plan import Job, Options, plan
+from mechprobe.runner.plan import Job, plan
 from mechprobe.runner.runs import parse_shard
 from mechprobe.runner.sources import Placement, open_source
-from mechprobe.sites import PROTOCOLS, as_indices, choose
+from mechprobe.sites import PROTOCOLS, choose
 from mechprobe.tasks.read import read_tasks
 from mechprobe.tasks.task import Task
 
@@ -72,16 +73,7 @@ def sweep(
             node.
     """
     options = Options(
-        sites=None if sites is None else several("sites", sites),
-        layers=None if layers is None else as_indices("layers", layers),
-        positions=positions,
-        template=template,
-        controls=controls,
-        usage=usage,
-        seed=seed,
-        batch_size=batch_size,
-        memory_gb=memory_gb,
-        progress=progress,
+        sites, layers, positions, template, controls, usage, seed, batch_size, memory_gb, progress
     )
     request = Request(
         models=several("models", models),

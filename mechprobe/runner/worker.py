@@ -12,8 +12,7 @@ from mechprobe.activations.stored import Activations
 from mechprobe.edits.edit import Edit
 from mechprobe.errors import MechprobeError
 from mechprobe.models.model import Model
-from mechprobe.probing import Study
-from mechprobe.runner.plan import Options
+from mechprobe.probing import Options, Study
 from mechprobe.tasks.task import Task
 
 
@@ -58,7 +57,7 @@ class Worker:
             yield self._model
             return
         try:
-            study = Study(self._model, order.task, edits=order.edits, **vars(self._options))
+            study = Study(self._model, order.task, order.edits, self._options)
             if order.activations:
                 yield study.activations
             for protocol in order.protocols:

@@ -10,8 +10,9 @@ import torch
 
 import mechprobe as mp
 from mechprobe.edits.adapter import Adapter
+from mechprobe.probing import Options
 from mechprobe.runner import runs, sources
-from mechprobe.runner.plan import Options, plan
+from mechprobe.runner.plan import plan
 from mechprobe.runner.sources import Placement, open_source
 from tests.checkpoints import llama_tokenizer, save_checkpoint
 from tests.runner.helpers import SMALL, assert_same_runs
