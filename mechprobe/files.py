@@ -20,7 +20,7 @@ _FORMULA = re.compile(r"'*(?:[\t\r]|\s*[=+\-@])")
 @contextmanager
 def atomic_path(path: PathLike) -> Iterator[Path]:
     """Yield a temporary path to write; it replaces `path` only if the block ends well."""
-    target = Path(path)
+    target = Path(path).expanduser()
     temporary = target.parent / f".{uuid.uuid4().hex}.tmp"
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -11,6 +11,7 @@ import torch
 import xarray as xr
 
 from mechprobe.activations.capture import capture
+from mechprobe.activations.cautions import cautions
 from mechprobe.activations.memory import DEFAULT_MEMORY_GB, allocate
 from mechprobe.activations.stored import Activations
 from mechprobe.controls.baselines import bag_of_tokens, prompt_length
@@ -25,7 +26,13 @@ from mechprobe.probes.estimate import Estimate, v_information
 from mechprobe.probes.splits import check_labels, shuffle_labels
 from mechprobe.prompts.encode import Prompts, encode
 from mechprobe.prompts.frame import check_template
-from mechprobe.results.schema import build_result, with_attention, with_controls, with_usage
+from mechprobe.results.schema import (
+    build_result,
+    with_attention,
+    with_attributes,
+    with_controls,
+    with_usage,
+)
 from mechprobe.sites import POSITIONS, PROTOCOLS, as_indices, choose
 from mechprobe.tasks.task import Task
 
@@ -48,6 +55,8 @@ class Options:
     def __post_init__(self) -> None:
         choose("positions", self.positions, POSITIONS)
         vars(self).update(seed=as_indices("seed", [self.seed])[0], controls=bool(self.controls))
+        if abs(self.seed) >= 2**63:  # A result couldn't store it.
+            raise MechprobeError(f"seed can't be {self.seed}. Give one of at most 18 digits.")
         # Lists, since these are read more than once.
         if self.layers is not None:
             vars(self).update(layers=as_indices("layers", self.layers))
@@ -92,7 +101,7 @@ def probe(
             and, given a model, random weights.
         usage: Test whether the model uses the label, by erasing it at each of this `Erase`'s
             layers in turn. Without layers, at six.
-        seed: Fixes the splits and the controls.
+        seed: Fixes the splits, the controls and the placebo. An `Erase` has its own seed too.
         progress: Show progress on standard error.
     """
     choose("protocol", protocol, PROTOCOLS)
@@ -134,11 +143,12 @@ class Probes:
     def estimate(self, protocol: str, **changes: Any) -> Estimate:
         """The map, with any of `v_information`'s arguments changed."""
         # Probe where the model ran, if that is here.
-        on_gpu = self.acts.attributes["device"].startswith("cuda") and torch.cuda.is_available()
+        device = torch.device(self.acts.attributes["device"])
+        on_gpu = device.type == "cuda" and (device.index or 0) < torch.cuda.device_count()
         usual: dict[str, Any] = {"x": self.values, "y": self.labels, "groups": self.groups}
         usual |= {
             "seed": self.seed,
-            "device": "cuda" if on_gpu else "cpu",
+            "device": device if on_gpu else "cpu",
             "progress": self.options.progress,
         }
         return v_information(protocol=protocol, **usual | changes)
@@ -208,8 +218,11 @@ class Study:
     def result(self, protocol: str) -> xr.Dataset:
         """The map under a protocol, with the controls and usage that were asked for."""
         result = self._probes.result(protocol, lambda protocol: self._random.estimate(protocol))
-        if self._usage is None:
+        if self.options.usage is None:
             return result
+        noted = cautions(self.model, self.task, [self.options.usage])
+        warnings = list(dict.fromkeys([*self.activations.attributes["warnings"], *noted]))
+        result = with_attributes(result, warnings=warnings)
         return with_usage(result, **dataclasses.asdict(self._usage))
 
     @cached_property
@@ -222,10 +235,9 @@ class Study:
         return Probes(self._capture(untrained), self.options)
 
     @cached_property
-    def _usage(self) -> Usage | None:
+    def _usage(self) -> Usage:
         options = self.options
-        if options.usage is None:
-            return None
+        assert options.usage is not None
         edited = apply_edits(
             self.model, self.prompts, self.edits, options.batch_size, options.progress
         )

@@ -36,7 +36,8 @@ def save_tensors(
 
 def load_tensors(path: PathLike, kind: str, version: int) -> tuple[Tensors, dict[str, Any]]:
     """The tensors, mapped from disk rather than read, and the details saved with them."""
-    if not Path(path).is_file():
+    path = Path(path).expanduser()
+    if not path.is_file():
         raise MechprobeError(f"{path} is not a file. Give the path of the saved {kind}.")
     try:
         with safe_open(path, "pt") as file:

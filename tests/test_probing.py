@@ -121,3 +121,22 @@ def test_damaged_and_newer_results_are_refused(result, tmp_path):
     for name, message in {"newer.nc": "Upgrade", "cut.nc": "damaged", "no.nc": "exist"}.items():
         with pytest.raises(mp.MechprobeError, match=f"{name} .*{message}"):
             mp.load_result(tmp_path / name)
+
+
+def test_what_could_mislead_is_in_the_warnings(llama_folder, task):
+    model = mp.load_model(llama_folder, dtype="bfloat16")
+    assert mp.probe(model, task, positions="last").attrs["warnings"] == "[]"
+    model.hooked.add_hook("hook_embed", lambda x, hook: x)
+    late = mp.Hook("ln_final.hook_normalized", lambda x, hook: x, name="late")
+    usage = mp.Erase(layers=0, positions="last")
+    result = mp.probe(model, task, edits=[late], usage=usage, positions="last")
+    left, idle, rounded = json.loads(result.attrs["warnings"])
+    assert "left on the model, the first at hook_embed" in left
+    assert "changes no cell" in idle
+    assert "bfloat16, rounding undoes" in rounded
+
+
+def test_a_tilde_is_the_home_folder(result, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    mp.save_result(result, "~/result.nc")
+    assert mp.load_result("~").identical(mp.load_result(tmp_path))

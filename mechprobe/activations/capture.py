@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from mechprobe.activations.cautions import cautions
 from mechprobe.activations.memory import DEFAULT_MEMORY_GB, allocate
 from mechprobe.activations.stored import Activations
 from mechprobe.edits.edit import Edit, Edited, Stream, apply_edits, as_edits, check_site, unseen
@@ -189,17 +190,6 @@ def _excerpt(passage: str) -> str:
 
 def _attributes(model: Model, prompts: Prompts, edits: Sequence[Edit]) -> dict[str, Any]:
     task = prompts.task
-    warnings = audit(task) if isinstance(task, ProbeTask) else []
-    if str(model.cfg.normalization_type).endswith("Pre"):
-        warnings.append(
-            f"{model.name} has folded norms, so its activations may not be the checkpoint's own. "
-            "Load it by name, or with from_pretrained_no_processing."
-        )
-    if any(edit.fitted_on(task) for edit in edits if not isinstance(edit, Erase)):
-        warnings.append(
-            "An adapter was trained on this task's answers, so bits after it may come from that "
-            "training. Probe examples that it never saw."
-        )
     return {
         "task": task.name,
         "question": task.question if isinstance(task, ProbeTask) else " ".join(task.tokens),
@@ -211,5 +201,5 @@ def _attributes(model: Model, prompts: Prompts, edits: Sequence[Edit]) -> dict[s
         "device": str(model.device),
         "template": prompts.template,
         "edits": [edit.describe() for edit in edits],
-        "warnings": warnings,
+        "warnings": [*audit(task), *cautions(model, task, edits)],
     }

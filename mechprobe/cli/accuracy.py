@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from mechprobe.cli.options import edit_sets_of, read_chosen
+from mechprobe.cli.options import edit_sets_of, read_chosen, typed_template
 from mechprobe.sites import DEFAULT_MODEL
 from mechprobe.text import visible
 
@@ -49,7 +49,7 @@ def accuracy(
         revision: A branch, tag or commit on the hub.
         batch_size: Examples per forward pass. The default goes by their length.
     """
-    read = read_chosen(tasks, task)
+    read, template = read_chosen(tasks, task), typed_template(template)
 
     from mechprobe.edits.edit import as_edits
     from mechprobe.evaluate import accuracy as scoring
@@ -111,3 +111,4 @@ def _tell(title: str, scored: "Accuracy") -> None:
     print(f"{visible(title)} (95% intervals)")
     for label, examples, follows, true in lines:
         print(f"  {label:<{width}}  {examples:>8}  {follows:<21}  {true}")
+    print(scored.caution)

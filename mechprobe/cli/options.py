@@ -49,3 +49,8 @@ def edit_sets_of(skips: Sequence[str], replace: str, adapter: Path | None) -> "l
         [] if text == "none" else [*(parse_skip(s, replace) for s in text.split("+")), *repair]
         for text in skips
     ] or [repair]
+
+
+def typed_template(template: str | None) -> str | None:
+    r"""A shell passes `\n` on as two characters, where a line break is meant."""
+    return template and template.replace("\\n", "\n")

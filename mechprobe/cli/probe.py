@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from mechprobe.cli.options import edit_sets_of, read_chosen
+from mechprobe.cli.options import edit_sets_of, read_chosen, typed_template
 from mechprobe.errors import MechprobeError
 from mechprobe.sites import DEFAULT_MODEL, Positions, Protocol, Site, as_indices
 
@@ -104,7 +104,7 @@ def probe(
         sites=sites or None,
         layers=layer_numbers,
         positions=positions,
-        template=template,
+        template=typed_template(template),
         controls=controls,
         usage=usage if erasing else None,
         seed=seed,

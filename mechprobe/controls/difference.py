@@ -123,6 +123,9 @@ def _check_examples(a: xr.Dataset, b: xr.Dataset) -> list[str]:
             f"they scored {a.sizes['example']} and {b.sizes['example']} examples",
             f"{remedy}. To pair with an erasure, probe task.select(erase.held_out(task))",
         )
+    same_task = a.attrs.get("task_digest", "a") == b.attrs.get("task_digest")
+    if same_task and (a.example.values != b.example.values).any():
+        raise _refusal("they scored different examples", "Give their erasures one seed")
     if (differing := np.flatnonzero(a.label.values != b.label.values)).size:
         raise _refusal(f"their labels differ at example {int(a.example[differing[0]])}", remedy)
     if (encode("groups", a.group.values)[0] != encode("groups", b.group.values)[0]).any():

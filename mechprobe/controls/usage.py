@@ -1,6 +1,7 @@
 """Does the model use what it encodes? Erase it, a layer at a time, and watch the answer."""
 
 import dataclasses
+import itertools
 import math
 from collections import deque
 from collections.abc import Sequence
@@ -56,6 +57,13 @@ def rival_answers(prompts: Prompts, tokenizer: Any, cfg: Any) -> tuple[list[Answ
             f'Every label of "{task.name}" has the same answer, so erasing the label can\'t change '
             "which is right. Give the labels different answers, or leave erasure out."
         )
+    for short, long in itertools.permutations(rivals, 2):
+        if long[: len(short)] == short:
+            texts = (repr(tokenizer.decode(answer).strip()) for answer in (short, long))
+            raise MechprobeError(
+                f'In "{task.name}", the answer {" is the start of ".join(texts)}, so it is always '
+                "the likelier. Put another alias first, or end each answer with a full stop."
+            )
     return rivals, [rivals.index(answer) for answer in answers]
 
 

@@ -93,8 +93,8 @@ class Adapter(Edit):
             )
 
     def fitted_on(self, task: Task) -> frozenset[int]:
-        same = self.training.get("task_digest") == task.digest()
-        return frozenset(self.training["examples"] if same else ())
+        seen = set(self.training.get("example_digests", ()))
+        return frozenset(i for i, digest in enumerate(task.example_digests()) if digest in seen)
 
     def bind(self, edited: Edited) -> Binding:
         def hooks(batch: Batch) -> Hooks:

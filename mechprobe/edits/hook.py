@@ -23,8 +23,7 @@ class Hook(Edit):
     """Run `fn(activation, hook)` at a TransformerLens hook point.
 
     `fn` returns a tensor of the same shape, or changes the activation in place. It never sees
-    padding, so `activation[:, -1]` is every prompt's last token. While a reply is decoded, it sees
-    one new token at a time.
+    padding. It sees a reply's tokens too, so use `positions` to act on the prompt's last alone.
 
     Args:
         point: A name such as `blocks.3.hook_resid_post`.

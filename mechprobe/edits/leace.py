@@ -1,6 +1,7 @@
 """Fitting LEACE erasers (Belrose et al. 2023) inside a model, each under those before it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from mechprobe.edits.edit import Binding, Edited, Stream
 from mechprobe.edits.positions import Where, only_at, question_positions, touched
+from mechprobe.errors import MechprobeError
 from mechprobe.models.model import Cache, Hooks, fork
 from mechprobe.probes.splits import encode
 from mechprobe.progress import progress_bar
@@ -77,6 +79,19 @@ def split_point(edited: Edited, positions: Where, batch: Batch) -> int:
     return batch.tokens.shape[1] - edited.prompts.width if shared else 0
 
 
+@contextmanager
+def _within_memory() -> Iterator[None]:
+    """All the training examples are held at once, so a smaller batch might not be enough."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise MechprobeError(
+            "The GPU has too little memory to fit the erasers. Lower batch_size, erase at fewer "
+            "layers or positions, or use more gpus."
+        ) from error
+
+
+@_within_memory()
 def fit_erasers(
     edited: Edited,
     site: str,

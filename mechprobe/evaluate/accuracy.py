@@ -74,7 +74,7 @@ def score(
 ) -> Accuracy:
     """Score replies of up to `most` tokens to these examples."""
     task = edited.prompts.task
-    rows, true = None, [math.nan] * len(examples)
+    rows, true, hedges = None, [math.nan] * len(examples), [0] * len(examples)
     if isinstance(task, TokenTask):
         ids = decode(edited, examples, 1)
         replies = ["".join(map(str, ids[i])) for i in examples]
@@ -88,6 +88,11 @@ def score(
         rows, answers = task.rows, task.answers or [()] * len(task)
         follows = [_names(reply, answers[i]) for i, reply in zip(examples, replies, strict=True)]
         true = [_names(reply, task.truth) for reply in replies]
+        offered = dict(zip(task.labels, answers, strict=True))
+        hedges = [
+            int(_hedges(reply, answers[i], offered.values()))
+            for i, reply in zip(examples, replies, strict=True)
+        ]
     # Closed book, there is one reply, and so no sample to draw an interval from.
     groups = [""] * len(task) if closed_book else task.groups or list(map(str, range(len(task))))
     columns = {
@@ -97,7 +102,8 @@ def score(
         "group": [groups[i] for i in examples],
         "label": [task.labels[i] for i in examples],
     }
-    return Accuracy(pd.DataFrame(columns | {"reply": replies, "follows": follows, "true": true}))
+    columns |= {"reply": replies, "follows": follows, "true": true, "hedges": hedges}
+    return Accuracy(pd.DataFrame(columns))
 
 
 def _closed_book(edited: Edited, task: ProbeTask, most: int) -> str:
@@ -112,3 +118,12 @@ def _closed_book(edited: Edited, task: ProbeTask, most: int) -> str:
 
 def _names(reply: str, aliases: Sequence[str]) -> float:
     return float(mentions(reply, aliases)) if aliases else math.nan
+
+
+def _hedges(reply: str, own: Sequence[str], offered: Iterable[Sequence[str]]) -> bool:
+    """Whether a reply names its own answer and another label's, which isn't part of its own."""
+    rivals = (alias for aliases in offered for alias in aliases)
+    return mentions(reply, own) and any(
+        mentions(reply, [rival]) and not any(mentions(alias, [rival]) for alias in own)
+        for rival in rivals
+    )

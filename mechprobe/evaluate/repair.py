@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from mechprobe.edits.adapter import Adapter, initial_weights
-from mechprobe.edits.edit import Edit, Edited, Stream, apply_edits, as_edits
+from mechprobe.edits.edit import Edit, Edited, Stream, apply_edits, as_edits, unseen
 from mechprobe.edits.positions import WhereLike, as_where
 from mechprobe.edits.skip import Skip
 from mechprobe.errors import MechprobeError
@@ -74,10 +74,11 @@ def fit_adapter(
     model = load_model(model)
     edits = as_edits(edits, model.cfg)
     prompts = scorable(task, model.tokenizer, model.cfg, template, DEFAULT_NEW_TOKENS)
-    answers, memorised = (
-        answer_ids(prompts, model.tokenizer, model.cfg),
-        isinstance(task, TokenTask),
-    )
+    answers = answer_ids(prompts, model.tokenizer, model.cfg)
+    memorised = isinstance(task, TokenTask)
+    if not memorised and model.tokenizer.eos_token_id is not None:
+        # Or a reply would run on, until it had named every answer.
+        answers = [[*answer, model.tokenizer.eos_token_id] for answer in answers]
     steps = (1500 if memorised else 100) if steps is None else steps
     batch_size = (len(task) if memorised else _TEXT_BATCH) if batch_size is None else batch_size
     holdout = (0 if memorised else 0.2) if holdout is None else holdout
@@ -95,13 +96,16 @@ def fit_adapter(
         train, test = (
             rows.tolist() for rows in splits.holdout(task.labels, task.groups, seed, holdout)
         )
+        test = sorted(set(test).intersection(unseen(task, edits)))
+        if not test:
+            raise MechprobeError("The edits are fitted on every held-out example. Raise holdout.")
 
     edited = apply_edits(model, prompts, edits, None, progress)
     order = splits.generator(seed, "adapter order").permutation(train).tolist()
     groups = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
     _train(adapter, edited, answers, groups, steps, learning_rate)
     before, after = (
-        float(score(under, test, DEFAULT_NEW_TOKENS))
+        float(score(under, test, DEFAULT_NEW_TOKENS).replies.eval("follows * (1 - hedges)").mean())
         for under in (edited, edited.under(adapter.bind(edited)))
     )
     training = {
@@ -110,6 +114,7 @@ def fit_adapter(
         "task": task.name,
         "task_digest": task.digest(),
         "examples": train,
+        "example_digests": task.select(train).example_digests(),
         "edits": [edit.describe()["name"] for edit in edits],
         "steps": steps,
         "batch_size": batch_size,

@@ -22,6 +22,7 @@ class Accuracy:
 
     `replies` has a row per scored example. Its `follows` and `true` are 1 where the reply names the
     passage's answer or the real-world one, 0 where it doesn't, and NaN where the task gives none.
+    `hedges` is 1 where it names both the passage's answer and another label's.
     """
 
     replies: pd.DataFrame
@@ -37,6 +38,13 @@ class Accuracy:
         """The same, over all labels."""
         return _shares(self.replies)
 
+    @property
+    def caution(self) -> str:
+        """A line on replies that count as following although they hedge, if there are any."""
+        if not (count := int(self.replies["hedges"].sum())):
+            return ""
+        return f"\n{count} of the replies that follow the evidence name another label's answer too."
+
     def save(self, path: PathLike) -> None:
         """Write the replies as CSV."""
         _save_table(self.replies, path)
@@ -46,7 +54,8 @@ class Accuracy:
 
     def __repr__(self) -> str:
         table = self.table.dropna(axis="columns", how="all").to_string(float_format="%.3f")
-        return f"Accuracy: {float(self):.3f} of {len(self.replies)} follow the evidence\n{table}"
+        heading = f"Accuracy: {float(self):.3f} of {len(self.replies)} follow the evidence"
+        return f"{heading}\n{table}{self.caution}"
 
 
 def pooled(scored: Sequence[Accuracy]) -> Accuracy:

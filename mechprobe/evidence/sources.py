@@ -20,7 +20,7 @@ def read_facts(
     source: str, *, top: int | None = None, passwords: int | None = None, seed: int = 0
 ) -> tuple[list[Fact], list[str]]:
     """The facts, and what the user should know about their selection."""
-    path = Path(source)
+    path = Path(source).expanduser()
     with reading(path):
         bundled = None if path.is_file() else source
         if bundled == "passwords":

@@ -81,6 +81,11 @@ def _wrap(hooked: object) -> Model:
         )
     if hooked.cfg.attention_dir != "causal":
         raise refusal(hooked.cfg.model_name, "its attention is not causal")
+    if hooked.embed.W_E.dtype != hooked.cfg.dtype:
+        raise MechprobeError(
+            f"The model's weights are {hooked.embed.W_E.dtype}, but its cfg says "
+            f"{hooked.cfg.dtype}. Cast it with `.to(dtype)`, which sets both."
+        )
     end = None if hooked.tokenizer is None else hooked.tokenizer.eos_token_id
     stop_ids = frozenset([] if end is None else [end])
     return Model(hooked, hooked.cfg.model_name, fingerprint(hooked), stop_ids)

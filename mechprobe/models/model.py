@@ -4,6 +4,7 @@ import copy
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
@@ -43,6 +44,11 @@ class Model:
         """Where the first layer is."""
         return self.hooked.embed.W_E.device
 
+    @property
+    def left_hooks(self) -> list[str]:
+        """The hook points at which the user has left hooks of their own."""
+        return [name for name, point in self.hooked.hook_dict.items() if point.fwd_hooks]
+
     def __repr__(self) -> str:
         return f"Model({self.name!r}, {self.cfg.n_layers} layers, {self.cfg.dtype}, {self.device})"
 
@@ -72,6 +78,9 @@ class Model:
             attention_mask = mask.to(self.device, torch.int)
             if start is not None:  # TransformerLens does this itself only when it embeds.
                 attention_mask = cache.append_attention_mask(attention_mask)
+        if self.cfg.dtype == torch.float16:
+            points = (f"blocks.{layer}.attn.hook_attn_scores" for layer in range(self.cfg.n_layers))
+            hooks = [*((point, partial(_refuse_overflow, mask)) for point in points), *hooks]
         with self.hooked.hooks(fwd_hooks=list(hooks)):
             return self.hooked(
                 inputs.to(self.device),
@@ -96,6 +105,19 @@ class Model:
     def new_cache(self, batch_size: int) -> Cache:
         """An empty cache of keys and values."""
         return Cache.init_cache(self.cfg, self.device, batch_size)
+
+
+def _refuse_overflow(
+    mask: Bool[Tensor, "batch query"] | None,
+    scores: Float[Tensor, "batch head query key"],
+    hook: Any,
+) -> None:
+    """TransformerLens would silently zero the attention of a token whose scores overflowed."""
+    broken = ~scores.amax(-1).isfinite().all(1).cpu()
+    if (broken if mask is None else broken & mask).any():
+        raise MechprobeError(
+            f"{hook.name} is not finite: float16 overflowed. Set dtype to bfloat16 or float32."
+        )
 
 
 def fork(cache: Cache) -> Cache:

@@ -33,7 +33,7 @@ def report(results: xr.Dataset | Iterable[xr.Dataset], path: PathLike) -> Path:
     """
     if isinstance(results, xr.Dataset) or not isinstance(results, Iterable):
         results = [results]
-    return _write(results, Path(path), problems=[])
+    return _write(results, Path(path).expanduser(), problems=[])
 
 
 def report_folder(folder: PathLike) -> Path:
@@ -41,7 +41,7 @@ def report_folder(folder: PathLike) -> Path:
 
     A result that can't be read is named on standard error and in the page, and passed over.
     """
-    root = Path(folder)
+    root = Path(folder).expanduser()
     files = [*root.glob(RESULT_FILE), *sorted(root.glob(f"*/{RESULT_FILE}"))]
     if not files:
         raise MechprobeError(

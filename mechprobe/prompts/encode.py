@@ -100,14 +100,16 @@ def _encode_text(
     frame = build_frame(template, tokenizer)
     adds_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
     bos = tokenizer.bos_token_id if adds_bos and cfg.default_prepend_bos else None
+    # After a written BOS, LLaMA 2's `[INST]` would lose the space that it was trained with.
+    opening = frame.opening if bos is None else frame.opening.removeprefix(tokenizer.bos_token)
     input_ids: list[list[int]] = []
     pieces: list[list[str]] = []
     roles: list[Role] = []
     for example, passage in enumerate(evidence):
-        lead = frame.opening + passage + frame.middle
+        lead = opening + passage + frame.middle
         text = lead + task.question + frame.closing + frame.cue
         users_text = [
-            (len(frame.opening), len(frame.opening) + len(passage)),
+            (len(opening), len(opening) + len(passage)),
             (len(lead), len(lead) + len(task.question)),
         ]
         tokens = _tokenize_prompt(tokenizer, text, users_text)

@@ -27,7 +27,8 @@ def save_result(result: xr.Dataset, path: PathLike) -> None:
 
 def load_result(path: PathLike) -> xr.Dataset:
     """Open a stored result, from its file or its run's folder."""
-    file = Path(path) / RESULT_FILE if Path(path).is_dir() else Path(path)
+    path = Path(path).expanduser()
+    file = path / RESULT_FILE if path.is_dir() else path
     if not file.is_file():
         raise MechprobeError(f"{file} doesn't exist. Give a run's folder or its {RESULT_FILE}.")
     try:

@@ -70,7 +70,7 @@ def _loaded(model: Model) -> Source:
         model.tokenizer,
         sum(weight.numel() for weight in hooked.parameters()),
         lambda: model,
-        keyable=not any(point.fwd_hooks for point in hooked.hook_dict.values()),
+        keyable=not model.left_hooks,
     )
 
 

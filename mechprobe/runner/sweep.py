@@ -31,7 +31,7 @@ from mechprobe.tasks.task import Task
 
 def sweep(
     models: ModelSource | Iterable[ModelSource],
-    tasks: PathLike | Task | Iterable[Task],
+    tasks: PathLike | Task | Iterable[PathLike | Task],
     out: PathLike,
     *,
     protocols: str | Iterable[str] = "calibrated",
@@ -62,7 +62,7 @@ def sweep(
 
     Args:
         models: One or several of what `load_model` takes. Each is loaded once, if a run needs it.
-        tasks: One task, several, or a file or bundled name for `read_tasks`.
+        tasks: One or several: tasks, or files and bundled names for `read_tasks`.
         out: Gets a folder per run, `table.csv` and `report.html`.
         protocols: One or several. One capture serves them all.
         edit_sets: A list of edits per run, such as `[[], [Skip("mlp_out", 3)]]`.
@@ -77,10 +77,12 @@ def sweep(
     )
     request = Request(
         models=several("models", models),
-        tasks=read_tasks(tasks)
-        if isinstance(tasks, str | os.PathLike)
-        else several("tasks", tasks),
-        out=Path(out),
+        tasks=[
+            task
+            for given in several("tasks", tasks)
+            for task in (read_tasks(given) if isinstance(given, str | os.PathLike) else [given])
+        ],
+        out=Path(out).expanduser(),
         protocols=several("protocols", protocols),
         edit_sets=several("edit_sets", edit_sets),
         options=options,

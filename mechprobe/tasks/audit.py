@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from mechprobe.tasks.duplicates import NEAR, PassageIndex
 from mechprobe.tasks.matching import is_verdict, mentions, plain
-from mechprobe.tasks.task import ProbeTask
+from mechprobe.tasks.task import ProbeTask, Task, TokenTask
 
 _FEWEST = 10  # Two held-out examples per label in each of five folds.
 _SKEW = 2
@@ -16,8 +16,10 @@ _LENGTH_AUC, _LENGTH_Z = 0.7, 3
 _LISTED = 20
 
 
-def audit(task: ProbeTask) -> list[str]:
+def audit(task: Task) -> list[str]:
     """Warnings about a task, with counts and row numbers. It needs no model."""
+    if isinstance(task, TokenTask):
+        return []
     checks = (_answers, _repeats, _classes, _lookalike_labels, _groups, _entities, _lengths)
     return [f'Task "{task.name}": {warning}' for check in checks for warning in check(task)]
 

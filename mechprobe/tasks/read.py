@@ -40,7 +40,7 @@ def read_tasks(
         encoding: The file's encoding, if it is neither Unicode nor Windows-1252.
     """
     if isinstance(source, str | os.PathLike):
-        path = Path(source)
+        path = Path(source).expanduser()
         with reading(path):
             if str(source) in BUNDLED and not path.is_file() and questions is None:
                 return BUNDLED[str(source)]()

@@ -3,7 +3,7 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from mechprobe.errors import MechprobeError
@@ -24,7 +24,9 @@ def write_tasks(
 
     `writer`, if given, is recorded as what wrote the passages: one text for all, or one each.
     """
-    tasks = [tasks] if isinstance(tasks, ProbeTask) else list(tasks)
+    tasks = list(tasks) if isinstance(tasks, Iterable) else [tasks]
+    if not all(isinstance(task, ProbeTask) for task in tasks):
+        raise MechprobeError("A task file holds text. Give ProbeTasks, and then the path.")
     if not tasks:
         raise MechprobeError(f"There are no tasks to write to {path}. Give at least one.")
     ((name, count),) = Counter(task.name for task in tasks).most_common(1)

@@ -116,3 +116,13 @@ def test_other_files_are_refused_by_name(stored, tmp_path):
     for name, message in faults.items():
         with pytest.raises(mp.MechprobeError, match=f"{name} .*{message}"):
             mp.load_activations(tmp_path / name)
+
+
+def test_attention_that_overflows_float16_is_an_error(llama_folder, task):
+    model = mp.load_model(llama_folder, dtype="float16")
+    assert len(mp.accuracy(model, task, max_new_tokens=2).replies) == 36  # Padding is no overflow.
+    attention = model.hooked.blocks[1].attn
+    attention.W_Q.data *= 300
+    attention._W_K.data *= 300
+    with pytest.raises(mp.MechprobeError, match=r"blocks\.1\.attn.*float16 overflowed"):
+        mp.capture(model, task)

@@ -83,3 +83,10 @@ def test_results_that_cannot_be_paired_are_refused_with_the_reason(llama, task, 
     ]:
         with pytest.raises(mp.MechprobeError, match=reason):
             mp.compare(result, intact)
+
+
+def test_erasures_that_held_out_other_examples_are_refused(llama, task):
+    by_label = task.select(np.argsort(task.labels, kind="stable"))
+    erasures = (mp.Erase(layers=0, positions="last", seed=seed) for seed in (0, 1))
+    with pytest.raises(mp.MechprobeError, match="different examples"):
+        mp.compare(*(mp.probe(llama, by_label, edits=[e], positions="last") for e in erasures))

@@ -108,7 +108,12 @@ def test_it_tells_a_label_that_is_used_from_one_that_is_only_encoded(read):
 
 @pytest.mark.parametrize(
     ("answers", "message"),
-    [(None, "has no answer"), (["red"] * 36, "same answer"), (["a", "b"] * 18, "another answer")],
+    [
+        (None, "has no answer"),
+        (["red"] * 36, "same answer"),
+        (["red", "red door", "a"] * 12, "'red' is the start of 'red door'"),
+        (["a", "b"] * 18, "another answer"),
+    ],
 )
 def test_answers_that_cannot_be_weighed_are_refused(llama, task, answers, message):
     with pytest.raises(mp.MechprobeError, match=message):

@@ -82,6 +82,14 @@ def test_aliases_count_as_whole_words_in_the_replys_first_line(llama, task, text
     assert table["true"].tolist() == [true] * 3
 
 
+def test_a_reply_that_names_a_rival_answer_too_is_flagged(llama, task):
+    few = dataclasses.replace(task.select(range(3)), answers=["dark red", "red", "blue"])
+    scored = mp.accuracy(llama, few, saying(llama, "dark red"))
+    assert scored.replies["follows"].tolist() == [1, 1, 0]
+    assert scored.replies["hedges"].tolist() == [0, 1, 0]
+    assert "1 of the replies" in repr(scored)
+
+
 def test_a_reply_is_cut_at_its_first_line(llama, task):
     ids = llama.tokenizer(" red \nQuestion: blue", add_special_tokens=False)["input_ids"]
     assert reply_text(edited(llama, task), ids) == "red"

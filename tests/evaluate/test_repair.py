@@ -1,5 +1,6 @@
 import dataclasses
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.functional import cross_entropy, layer_norm
@@ -47,6 +48,7 @@ def test_training_equals_a_plain_loop_on_hugging_face(llama, llama_folder, task)
             encode(few, llama.tokenizer, llama.cfg).input_ids, answers, strict=True
         ):
             reply = llama.tokenizer(answer, add_special_tokens=False)["input_ids"]
+            reply.append(llama.tokenizer.eos_token_id)
             logits.append(reference(torch.tensor([ids + reply])).logits[0, len(ids) - 1 : -1])
             targets += reply
         optimiser.zero_grad()
@@ -75,6 +77,21 @@ def test_it_learns_and_is_scored_on_held_out_rows_alone(llama, task):
     assert sorted([*scored, *adapter.training["examples"]]) == list(range(36))
 
 
+def test_its_training_examples_are_known_in_another_task(adapter, llama, task):
+    other = dataclasses.replace(task.select(slice(None, None, -1)), name="renamed")
+    scored = mp.accuracy(llama, other, [SKIP, adapter], max_new_tokens=1).replies["example"]
+    assert {35 - example for example in scored} == set(range(36)) - set(
+        adapter.training["examples"]
+    )
+
+
+def test_random_answers_are_not_repaired(llama, task):
+    answers = np.random.default_rng(0).permutation(["red", "blue"] * 18)
+    noise = dataclasses.replace(task, labels=answers, answers=answers)
+    adapter = mp.fit_adapter(llama, noise, layer=2, hidden=16, holdout=0.5)
+    assert 0.2 < adapter.scores["after"] < 0.8
+
+
 def test_probing_the_task_that_it_was_trained_on_is_flagged(adapter, llama, task):
     result = mp.probe(llama, task, edits=[SKIP, adapter], positions="last")
     assert "adapter was trained on this task" in result.attrs["warnings"]
@@ -90,7 +107,7 @@ def test_it_is_saved_and_loaded_whole(adapter, tmp_path):
 def test_version_1_still_opens(stored):
     opened = mp.load_adapter(stored / "adapter-v1.safetensors")
     assert (opened.layer, opened.positions, opened.training["task"]) == (1, (0, -1), "door")
-    assert opened.describe()["weights"].startswith("6e3f671387829f4a")
+    assert opened.describe()["weights"].startswith("d12faa652a4222d4")
 
 
 @pytest.mark.parametrize(

@@ -33,8 +33,9 @@ def test_a_base_prompt_is_the_tokenizers_own_encoding(task):
 
 
 def test_the_cue_opens_the_assistants_turn(task):
-    text = f"<s>[INST] {body(task)} [/INST] Answer:"
-    assert encode(task, CHAT, CFG).input_ids[0] == CHAT(text, add_special_tokens=False)["input_ids"]
+    ids = encode(task, CHAT, CFG).input_ids[0]
+    assert ids == CHAT(f"[INST] {body(task)} [/INST] Answer:")["input_ids"]
+    assert CHAT.convert_ids_to_tokens(ids[:2]) == ["<s>", "▁["]
 
 
 def test_smollm2s_prompt_is_its_chat_template_with_no_added_bos(task):
