@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from mechprobe.edits.positions import question_positions
 from mechprobe.errors import MechprobeError
 from mechprobe.models.devices import dtype_name
 from mechprobe.models.load import ModelSource, load_model
-from mechprobe.models.model import Model
+from mechprobe.models.model import Cache, Model, repeat
 from mechprobe.prompts.batches import make_batch
 from mechprobe.prompts.encode import Prompts, encode
 from mechprobe.sites import POSITIONS, SITES, as_indices, choose, hook_name
@@ -129,8 +130,11 @@ def _fill(
         for example in shown
     }
 
+    stop = max(layers) + 1
+    shared, opening = _run_opening(edited, stop)
+
     def work(examples: list[int]) -> None:
-        batch = make_batch(prompts, examples)
+        batch = make_batch(prompts, examples).columns(slice(shared, None))
         lengths = batch.mask.sum(1, keepdim=True)
         rows, columns = torch.arange(len(examples))[:, None], lengths + torch.arange(-width, 0)
         silent = dict(points)
@@ -149,7 +153,7 @@ def _fill(
             for row, example in enumerate(examples):
                 if example in patterns:
                     end = int(lengths[row])
-                    patterns[example][n] = pattern[row, :, end - width : end, :end]
+                    patterns[example][n] = pattern[row, :, end - width : end, : shared + end]
 
         watchers = [(point, partial(keep, point)) for point in points]
         if patterns.keys() & examples:
@@ -157,7 +161,8 @@ def _fill(
                 (f"blocks.{layer}.attn.hook_pattern", partial(attend, n))
                 for n, layer in enumerate(layers)
             ]
-        edited.run(batch, watchers, stop=max(layers) + 1)
+        cache = repeat(opening, len(examples)) if shared else None
+        edited.run(batch, watchers, stop=stop, cache=cache)
         if silent:
             raise MechprobeError(
                 f"{next(iter(silent))} never fired in {edited.model.name}. Choose other sites."
@@ -165,6 +170,17 @@ def _fill(
 
     edited.each_batch("Capturing", work)
     return list(patterns.values())
+
+
+def _run_opening(edited: Edited, stop: int) -> tuple[int, Cache]:
+    """Run the tokens that open every prompt, once. A user's hook is owed whole prompts."""
+    prompts, cache = edited.prompts, edited.model.new_cache(1)
+    columns = zip(*(ids[: -prompts.width] for ids in prompts.input_ids), strict=False)
+    shared = len(list(takewhile(lambda tokens: len(set(tokens)) == 1, columns)))
+    if not shared or not edited.batching.pad or edited.model.left_hooks:
+        return 0, cache
+    edited.run(make_batch(prompts, [0]).columns(slice(shared)), stop=stop, cache=cache)
+    return shared, cache
 
 
 def _shortest_per_label(prompts: Prompts, examples: Sequence[int]) -> list[int]:

@@ -127,6 +127,17 @@ def fork(cache: Cache) -> Cache:
     return forked
 
 
+def repeat(cache: Cache, batch_size: int) -> Cache:
+    """A cache of one prompt as that of a batch. It is frozen, so it takes no more memory."""
+    repeated = fork(cache)
+    repeated.previous_attention_mask = cache.previous_attention_mask.expand(batch_size, -1)
+    for entry in repeated.entries:
+        entry.past_keys = entry.past_keys.expand(batch_size, -1, -1, -1)
+        entry.past_values = entry.past_values.expand(batch_size, -1, -1, -1)
+    repeated.freeze()
+    return repeated
+
+
 def fingerprint(hooked: HookedTransformer) -> str:
     """A hash of the weights, configuration and tokenizer, as they are now."""
     settings = sorted((k, repr(v)) for k, v in hooked.cfg.to_dict().items() if k != "device")
