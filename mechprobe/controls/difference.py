@@ -7,13 +7,11 @@ import torch
 import xarray as xr
 
 from mechprobe.errors import MechprobeError
-from mechprobe.probes.inference import PerCell, interval, whole_map_p
+from mechprobe.probes.inference import Z_95, PerCell, interval, whole_map_p
 from mechprobe.probes.splits import encode
 from mechprobe.results.cells import check_result, edit_names, is_difference
 from mechprobe.results.schema import CELL, attribute, build_result
 from mechprobe.sites import format_indices
-
-_Z = 1.96
 
 
 def compare(a: xr.Dataset, b: xr.Dataset) -> xr.Dataset:
@@ -40,7 +38,7 @@ def compare(a: xr.Dataset, b: xr.Dataset) -> xr.Dataset:
     if a.attrs["protocol"] == "calibrated":
         units = len(set(zip(groups, a.label.values, strict=True)))
         margin = _with_training_noise(margin, units) * pointwise.any(0)
-        t = (_Z * bits / margin).nan_to_num(0)
+        t = (Z_95 * bits / margin).nan_to_num(0)
     measures = {
         "bits": bits,
         "low": bits - margin,
@@ -82,7 +80,7 @@ def _with_training_noise(margin: PerCell, units: int) -> PerCell:
     cost of one confident mistake.
     """
     mistake = math.log2(2 * units) / units
-    return (2 * margin.square() + (_Z * mistake) ** 2).sqrt()
+    return (2 * margin.square() + (Z_95 * mistake) ** 2).sqrt()
 
 
 def _refusal(reason: str, remedy: str) -> MechprobeError:

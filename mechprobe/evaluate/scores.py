@@ -5,15 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from statistics import NormalDist
 
 import pandas as pd
 
 from mechprobe.files import PathLike, write_csv
+from mechprobe.probes.inference import Z_95
 
 FORMAT_VERSION = 1
-
-_Z = NormalDist().inv_cdf(0.975)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -99,6 +97,6 @@ def _wilson(hits: pd.Series, units: pd.Series) -> tuple[float, float]:
         n = count
     elif spread:
         n = min(n, share * (1 - share) * n**2 / spread)
-    margin = _Z * math.sqrt(n * share * (1 - share) + _Z**2 / 4)
-    low, high = ((n * share + _Z**2 / 2 + sign * margin) / (n + _Z**2) for sign in (-1, 1))
+    margin = Z_95 * math.sqrt(n * share * (1 - share) + Z_95**2 / 4)
+    low, high = ((n * share + Z_95**2 / 2 + sign * margin) / (n + Z_95**2) for sign in (-1, 1))
     return max(low, 0.0), min(high, 1.0)

@@ -13,7 +13,7 @@ from torch import Tensor
 from mechprobe.errors import MechprobeError
 from mechprobe.probes import calibrated, paper
 from mechprobe.probes.features import Cells, Features, as_features, read_cells
-from mechprobe.probes.inference import PerCell, interval, rank_among, whole_map_p
+from mechprobe.probes.inference import Z_95, PerCell, interval, rank_among, whole_map_p
 from mechprobe.probes.splits import Codes, check_labels, encode, encode_groups
 from mechprobe.progress import progress_bar
 from mechprobe.sites import PROTOCOLS, choose
@@ -128,7 +128,13 @@ def _calibrated(
     p_value = whole_map_p(pointwise, groups, seed)
     if plan.permutations:
         p_value = p_value.maximum(rank_among(scored.rivals.amax(0), scored.fit))
-    return *calibrated.bounds(plan, scored), scored.accuracy, p_value, pointwise
+    bits, low, high = calibrated.bounds(plan, scored)
+    if baseline is not None:
+        # Two sure probes differ by a sliver on every example, which flipping signs takes for
+        # certain. So a cell gets no lower p than its own interval implies.
+        alone = 2 * torch.special.ndtr(-Z_95 * bits / (bits - low))
+        p_value = p_value.maximum(alone.nan_to_num(1).clamp(max=1))
+    return bits, low, high, scored.accuracy, p_value, pointwise
 
 
 def _paper(

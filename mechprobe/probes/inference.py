@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from scipy.special import stdtrit
 from torch import Tensor
 
 from mechprobe.probes.splits import Codes, encode_groups, generator
+
+Z_95 = NormalDist().inv_cdf(0.975)
 
 _FLIPS = 1999
 # More groups than this are flipped in random bundles, which is as valid and bounds the cost.

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 
 import mechprobe as mp
 from benchmarks.calibration import conditional, design
@@ -41,3 +42,16 @@ def test_a_useless_baseline_takes_nothing_away(spread):
     x, baseline = case.draw(random, 4, 2), 5 + spread * random.standard_normal((400, 2))
     added = mp.v_information(x, case.labels, baseline=baseline).bits
     assert (added - mp.v_information(x, case.labels).bits).abs().max() < 0.03
+
+
+def test_a_cell_whose_interval_reaches_zero_never_passes(monkeypatch):
+    """On real maps, flipping signs passed cells that added a thousandth of a bit."""
+    monkeypatch.setattr(
+        "mechprobe.probes.estimate.whole_map_p", lambda values, *_: torch.zeros(values.shape[1:])
+    )
+    random, labels = np.random.default_rng(0), np.arange(200) % 2
+    x = random.normal(size=(200, 9, 2)) + labels[:, None, None] * np.linspace(0, 2, 9)[:, None]
+    estimate = mp.v_information(x, labels, baseline=random.normal(size=(200, 2)) + labels[:, None])
+    assert torch.equal(estimate.p_value <= 0.05, estimate.low > 0)
+    assert ((estimate.bits > 0) & (estimate.low < 0)).any()
+    assert (estimate.low > 0).any()
