@@ -8,8 +8,12 @@ import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mechprobe.errors import MechprobeError
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 PathLike = str | os.PathLike[str]
 
@@ -63,3 +67,9 @@ def write_csv(
         writer.writerow(map(guard_formula, header))
         for row in rows:
             writer.writerow(guard_formula(cell) if isinstance(cell, str) else cell for cell in row)
+
+
+def write_table(path: PathLike, table: "DataFrame", version: int) -> None:
+    """Write a table as CSV, with its format's version in a last column and gaps left empty."""
+    cells = table.astype(object).where(table.notna(), "").assign(format_version=version)
+    write_csv(path, list(cells.columns), cells.itertuples(index=False))

@@ -12,7 +12,7 @@ import xarray as xr
 
 from mechprobe.activations.capture import capture
 from mechprobe.activations.cautions import cautions
-from mechprobe.activations.memory import DEFAULT_MEMORY_GB, allocate
+from mechprobe.activations.memory import DEFAULT_MEMORY_GB, allocate, check_budget
 from mechprobe.activations.stored import Activations
 from mechprobe.controls.baselines import bag_of_tokens, prompt_length
 from mechprobe.controls.usage import Usage, measure_usage, rival_answers
@@ -24,6 +24,7 @@ from mechprobe.models.load import ModelSource, load_model
 from mechprobe.models.model import Model
 from mechprobe.probes.estimate import Estimate, v_information
 from mechprobe.probes.splits import check_labels, shuffle_labels
+from mechprobe.prompts.batches import check_batch_size
 from mechprobe.prompts.encode import Prompts, encode
 from mechprobe.prompts.frame import check_template
 from mechprobe.results.schema import (
@@ -66,10 +67,8 @@ class Options:
             check_template(self.template)
         if self.usage is not None and not isinstance(self.usage, Erase):
             raise MechprobeError(f"usage can't be {self.usage!r}. Give an Erase.")
-        if self.batch_size is not None and self.batch_size < 1:
-            raise MechprobeError(f"batch_size can't be {self.batch_size}. Give 1 or more.")
-        if not self.memory_gb >= 0:
-            raise MechprobeError(f"memory_gb can't be {self.memory_gb}. Give 0 or more.")
+        check_batch_size(self.batch_size)
+        check_budget(self.memory_gb)
 
 
 def probe(

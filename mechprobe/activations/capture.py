@@ -26,7 +26,7 @@ from mechprobe.tasks.audit import audit
 from mechprobe.tasks.matching import mentions
 from mechprobe.tasks.task import ProbeTask, Task
 
-_MOST_SHOWN = 8
+MOST_SHOWN = 8
 _EXCERPT_LENGTH = 160
 
 Pattern = Float[Tensor, "layer head position key"]
@@ -196,7 +196,7 @@ def _shortest_per_label(prompts: Prompts, examples: Sequence[int]) -> list[int]:
     members: dict[str, list[int]] = {}
     for example in examples:
         members.setdefault(task.labels[example], []).append(example)
-    return [min(same, key=rank) for same in members.values()][:_MOST_SHOWN]
+    return [min(same, key=rank) for same in members.values()][:MOST_SHOWN]
 
 
 def _excerpt(passage: str) -> str:

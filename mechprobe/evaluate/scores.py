@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from mechprobe.files import PathLike, write_csv
+from mechprobe.files import PathLike, write_table
 from mechprobe.probes.inference import Z_95
 
 FORMAT_VERSION = 1
@@ -45,7 +45,7 @@ class Accuracy:
 
     def save(self, path: PathLike) -> None:
         """Write the replies as CSV."""
-        _save_table(self.replies, path)
+        write_table(path, self.replies, FORMAT_VERSION)
 
     def __float__(self) -> float:
         return float(self.replies["follows"].mean())
@@ -66,13 +66,7 @@ def save_scores(scored: Sequence[Accuracy], folder: Path) -> None:
     pooled(scored).save(folder / "replies.csv")
     names = [each.replies["task"].iloc[0] for each in scored]
     tables = pd.concat([each.table for each in scored], keys=names, names=["task"])
-    _save_table(tables.reset_index(), folder / "accuracy.csv")
-
-
-def _save_table(table: pd.DataFrame, path: PathLike) -> None:
-    """Write a table of replies or shares, with missing values left empty."""
-    cells = table.astype(object).where(table.notna(), "").assign(format_version=FORMAT_VERSION)
-    write_csv(path, list(cells.columns), cells.itertuples(index=False))
+    write_table(folder / "accuracy.csv", tables.reset_index(), FORMAT_VERSION)
 
 
 def _shares(replies: pd.DataFrame) -> dict[str, float]:

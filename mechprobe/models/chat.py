@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 
 from mechprobe.errors import MechprobeError
 from mechprobe.models.devices import pick_device, pick_dtype
-from mechprobe.models.hub import explained, revision_of
+from mechprobe.models.hub import explained, pinned, revision_of
 
 
 class ChatModel:
@@ -22,9 +21,7 @@ class ChatModel:
         self.name, self._device = name, pick_device(device)
         with explained(name):
             self.revision = revision_of(name, None)
-            self._pinned: dict[str, Any] = {"trust_remote_code": False}
-            if not Path(name).is_dir():
-                self._pinned["revision"] = self.revision
+            self._pinned = pinned(name, self.revision)
             self._config = AutoConfig.from_pretrained(name, **self._pinned)
             with torch.device("meta"):
                 parameters = AutoModelForCausalLM.from_config(self._config).num_parameters()

@@ -17,7 +17,7 @@ from mechprobe.errors import MechprobeError
 from mechprobe.files import PathLike
 from mechprobe.models.architectures import hooked_config
 from mechprobe.models.devices import pick_device, pick_dtype
-from mechprobe.models.hub import explained, revision_of
+from mechprobe.models.hub import explained, pinned, revision_of
 
 # TransformerLens still knows these by the names that they had before the hub gave them owners.
 _OWNERS = dict.fromkeys(("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl"), "openai-community")
@@ -42,7 +42,7 @@ class Checkpoint:
                 self.name,
                 dtype=self.cfg.dtype,
                 output_loading_info=True,
-                **_pinned(self.name, self.revision),
+                **pinned(self.name, self.revision),
             )
         if missing := sorted(loading["missing_keys"]):
             raise MechprobeError(
@@ -57,7 +57,7 @@ class Checkpoint:
         Then they are read a tensor at a time: mapped, they would stay in memory beside their
         copies until all were loaded. `from_pretrained` has no option for it.
         """
-        stored = AutoConfig.from_pretrained(self.name, **_pinned(self.name, self.revision)).dtype
+        stored = AutoConfig.from_pretrained(self.name, **pinned(self.name, self.revision)).dtype
         if stored == self.cfg.dtype:
             return nullcontext()
         return patch(
@@ -78,18 +78,18 @@ def open_checkpoint(
     chosen_device = pick_device(device, gpus)
     with explained(name):
         revision = revision_of(name, revision)
-        config = AutoConfig.from_pretrained(name, **_pinned(name, revision))
+        config = AutoConfig.from_pretrained(name, **pinned(name, revision))
         cfg = hooked_config(name, config)
         with torch.device("meta"):
             parameters = AutoModelForCausalLM.from_config(config).num_parameters()
-        tokenizer = AutoTokenizer.from_pretrained(name, **_pinned(name, revision))
+        tokenizer = AutoTokenizer.from_pretrained(name, **pinned(name, revision))
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise MechprobeError(f"{name} has no tokenizer. Save one there with save_pretrained.")
     cfg.dtype = pick_dtype(dtype, chosen_device, parameters)
     cfg.device, cfg.n_devices = str(chosen_device), gpus
     stops = [tokenizer.eos_token_id]
     with suppress(OSError):  # Many checkpoints have no generation settings.
-        ends = GenerationConfig.from_pretrained(name, **_pinned(name, revision)).eos_token_id
+        ends = GenerationConfig.from_pretrained(name, **pinned(name, revision)).eos_token_id
         stops += ends if isinstance(ends, list) else [ends]
     stop_ids = frozenset(stop for stop in stops if stop is not None)
     return Checkpoint(name, revision, cfg, tokenizer, parameters, stop_ids)
@@ -111,8 +111,3 @@ def _full_name(name: str) -> str:
         with suppress(ValueError):
             name = get_official_model_name(name)
     return f"{_OWNERS[name]}/{name}" if name in _OWNERS else name
-
-
-def _pinned(name: str, revision: str) -> dict[str, Any]:
-    """Read every file from one commit, and never run a checkpoint's own code."""
-    return {"trust_remote_code": False} | ({} if Path(name).is_dir() else {"revision": revision})

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import GatedRepoError
@@ -62,3 +63,8 @@ def revision_of(name: str, revision: str | None) -> str:
             with file.open("rb") as content:
                 digest.update(file.name.encode() + hashlib.file_digest(content, "sha256").digest())
     return f"sha256:{digest.hexdigest()}"
+
+
+def pinned(name: str, revision: str) -> dict[str, Any]:
+    """Read every file from one commit, and never run a checkpoint's own code."""
+    return {"trust_remote_code": False} | ({} if Path(name).is_dir() else {"revision": revision})

@@ -55,8 +55,13 @@ class Batching:
     progress: bool = False
 
     def __post_init__(self) -> None:
-        if self.size is not None and self.size < 1:
-            raise MechprobeError(f"batch_size can't be {self.size}. Give 1 or more.")
+        check_batch_size(self.size)
+
+
+def check_batch_size(size: int | None) -> None:
+    """Refuse a batch of no examples."""
+    if size is not None and size < 1:
+        raise MechprobeError(f"batch_size can't be {size}. Give 1 or more.")
 
 
 def make_batch(

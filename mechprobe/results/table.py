@@ -9,7 +9,7 @@ import pandas as pd
 import xarray as xr
 from scipy import stats
 
-from mechprobe.files import PathLike, write_csv
+from mechprobe.files import PathLike, write_table
 from mechprobe.results.schema import CELL
 from mechprobe.sites import Role
 
@@ -50,8 +50,7 @@ def combine(results: Iterable[tuple[Setting, xr.Dataset]]) -> pd.DataFrame:
 
 def save_table(table: pd.DataFrame, path: PathLike) -> None:
     """Write the table as CSV, with an empty cell where there is no interval."""
-    cells = table.astype(object).where(table.notna(), "").itertuples(index=False)
-    write_csv(path, [*table.columns, "format_version"], ((*row, TABLE_VERSION) for row in cells))
+    write_table(path, table, TABLE_VERSION)
 
 
 def _by_tokens(result: xr.Dataset) -> Iterator[tuple[str, int, str, float]]:

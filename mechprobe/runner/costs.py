@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from mechprobe.activations.capture import MOST_SHOWN
 from mechprobe.probing import Options
 from mechprobe.runner.execute import lacks_activations
 from mechprobe.runner.folders import stored_result
@@ -13,7 +14,6 @@ from mechprobe.runner.plan import Job
 _BYTES_PER_RUN = 200_000
 # A cell's row in cells.csv and its measures in result.nc.
 _BYTES_PER_CELL = 180
-_MOST_SHOWN = 8
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def cost(job: Job, options: Options) -> Cost:
     examples, sites, layers, positions, _ = job.shape
     cfg, cells = job.source.cfg, sites * layers * positions
     activations = math.prod(job.shape) * cfg.dtype.itemsize
-    shown = min(len(set(job.task.labels)), _MOST_SHOWN)
+    shown = min(len(set(job.task.labels)), MOST_SHOWN)
     attention = shown * layers * cfg.n_heads * positions * job.longest
     result = _BYTES_PER_RUN + cells * (_BYTES_PER_CELL + 4 * examples) + attention
     captures = 2 if options.controls else 1  # The second is on random weights.

@@ -11,6 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechprobe.errors import MechprobeError
+from mechprobe.probes.splits import MIN_PER_LABEL
 from mechprobe.sites import choose
 
 Schedule = Literal["constant", "cosine"]
@@ -18,8 +19,6 @@ Weights = dict[str, Float[Tensor, "..."]]
 
 # Begin, i, j and the answer.
 CONTEXT = 4
-# What `probe` needs of every label.
-_FEWEST_PER_ANSWER = 3
 _LEAST = {"n": 2, "heads": 1, "d_mlp": 0, "layers": 1, "d_model": 2, "d_head": 1, "steps": 0}
 
 
@@ -89,7 +88,7 @@ class Recipe:
         """A uniform matrix, drawn again if an answer is too rare to probe for."""
         while True:
             facts = torch.randint(self.n, (self.n, self.n), generator=generator)
-            if facts.flatten().bincount(minlength=self.n).min() >= min(self.n, _FEWEST_PER_ANSWER):
+            if facts.flatten().bincount(minlength=self.n).min() >= min(self.n, MIN_PER_LABEL):
                 return facts
 
     def draw_weights(self, generator: torch.Generator) -> Weights:

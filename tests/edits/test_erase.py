@@ -65,6 +65,7 @@ def test_later_layers_read_the_label_again_unless_erased_onward(llama, task, pos
         values = mp.capture(llama, task, "resid_post", edits=[mp.Skip("mlp_out", 0), erase]).values
         gaps[onward] = label_gap(values, task, sorted(erase.fitted_on(task)))[0]
     assert gaps[False][1].max() < 1e-3 < 0.03 < gaps[False][2].median()
+    assert gaps[False][2].min() > 0.01
     assert gaps[True][1:].max() < 1e-3 < 0.03 < gaps[True][0].min()
 
 
