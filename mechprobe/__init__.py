@@ -14,17 +14,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mechprobe import plot, tasks, toy
-    from mechprobe.analyses.accuracy import accuracy
     from mechprobe.analyses.arrays import as_activations
+    from mechprobe.analyses.behaviour.accuracy import accuracy
+    from mechprobe.analyses.behaviour.repair import fit_adapter
+    from mechprobe.analyses.behaviour.steering import dose_response
     from mechprobe.analyses.capture import capture
     from mechprobe.analyses.compare import compare
     from mechprobe.analyses.fit import fit_probes
     from mechprobe.analyses.fitted import load_probes
     from mechprobe.analyses.lens import lens
-    from mechprobe.analyses.patch import patch
-    from mechprobe.analyses.probe import probe
-    from mechprobe.analyses.repair import fit_adapter
-    from mechprobe.analyses.steering import dose_response
+    from mechprobe.analyses.patching.patch import patch
+    from mechprobe.analyses.probing.probe import probe
     from mechprobe.analyses.transfer import transfer
     from mechprobe.analyses.transfer_matrices import transfer_by_layer, transfer_by_task
     from mechprobe.edits.adapter import load_adapter

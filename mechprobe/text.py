@@ -23,3 +23,13 @@ def listed(noun: str, numbers: Sequence[int]) -> str:
         parts += [f"{run[0]}-{run[-1]}"] if len(run) >= _SHORTEST_RANGE else run
     more = f" and {len(parts) - _MOST_LISTED} more" if len(parts) > _MOST_LISTED else ""
     return f"{noun}{'' if len(numbers) == 1 else 's'} {', '.join(parts[:_MOST_LISTED])}{more}"
+
+
+def plural(count: int, noun: str) -> str:
+    """As in "1 cell" and "1,200 cells"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def joined(parts: Sequence[str]) -> str:
+    """As in "a, b and c"."""
+    return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))

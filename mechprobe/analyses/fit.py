@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from mechprobe.analyses.capture import activations_of
-from mechprobe.analyses.estimates import probe_targets
 from mechprobe.analyses.fitted import Probes, Training
+from mechprobe.analyses.probing.estimates import probe_targets
 from mechprobe.analyses.study import Edits, Scope, Setup, Study
 from mechprobe.analyses.transfer_overlap import digests_of, fingerprints_of
 from mechprobe.arguments import choose

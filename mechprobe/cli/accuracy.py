@@ -10,7 +10,7 @@ from mechprobe.cli.running import read_chosen, typed_template, warn_of
 from mechprobe.text import visible
 
 if TYPE_CHECKING:
-    from mechprobe.analyses.scores import Accuracy
+    from mechprobe.analyses.behaviour.scores import Accuracy
 
 _HEADINGS = {
     "follows": "gives the answer",
@@ -45,8 +45,8 @@ def accuracy(
     """
     chosen, template = read_chosen(tasks, task, reading), typed_template(template)
 
-    from mechprobe.analyses import accuracy as scoring
-    from mechprobe.analyses.scores import pooled, save_scores
+    from mechprobe.analyses.behaviour.accuracy import accuracy as scoring
+    from mechprobe.analyses.behaviour.scores import pooled, save_scores
     from mechprobe.analyses.study import Scope
     from mechprobe.edits.edit import as_edits
     from mechprobe.models.checkpoint import open_checkpoint

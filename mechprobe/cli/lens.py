@@ -34,7 +34,7 @@ def lens(
     given, cells = flags.given_flags(lens, locals()), where.cells()
     read = read_chosen(tasks, task, reading)
 
-    from mechprobe.analyses.lens import Lens
+    from mechprobe.analyses.lens.lens import Lens
 
     analysis = Lens(
         cells=cells,

@@ -55,7 +55,7 @@ def patch(
     numbers = None if pairs is None else _read_pairs(pairs)
     read = read_chosen(tasks, task, reading)
 
-    from mechprobe.analyses.patch import Patch
+    from mechprobe.analyses.patching.patch import Patch
 
     analysis = Patch(
         cells=cells,

@@ -26,7 +26,7 @@ from mechprobe.locations.spans import QUESTION
 from mechprobe.probes.protocols import Protocol
 
 if TYPE_CHECKING:
-    from mechprobe.analyses.probe import Probe
+    from mechprobe.analyses.probing.probe import Probe
     from mechprobe.analyses.transfer import Transfer
     from mechprobe.tasks.task import ProbeTask
 
@@ -95,7 +95,7 @@ def probe(
     read += _both_false(read, false_answer)
     tested = [each for source in test for each in reading.read(source)]
 
-    from mechprobe.analyses.probe import Probe
+    from mechprobe.analyses.probing.probe import Probe
     from mechprobe.cli.output import print_results
     from mechprobe.edits.erase import Erase
     from mechprobe.engine.runtime import Runtime

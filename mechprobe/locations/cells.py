@@ -1,29 +1,34 @@
 """`Cells`: the sites, layers and positions that an analysis looks at."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from mechprobe.arguments import as_indices, choose
 from mechprobe.errors import MechprobeError
-from mechprobe.locations.positions import Positions, PositionsLike, as_positions
-from mechprobe.locations.sites import SITE_TABLE, SITES, check_site, default_sites
+from mechprobe.locations.positions import as_positions
+from mechprobe.locations.sites import SITE_TABLE, SITES, check_site, default_sites, site_axis
+
+SitesLike = str | Iterable[str] | None
+LayersLike = int | str | Iterable[int] | None
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True)
 class Cells:
-    """What was asked for, in its normal form. None is whatever suits the model and the task."""
+    """Each field takes what `capture` does, and is kept in its normal form.
 
-    sites: tuple[str, ...] | None
-    layers: tuple[int, ...] | None
-    positions: Positions
+    None is whatever suits the model and the task.
+    """
 
-    def __init__(
-        self, sites: Any = None, layers: Any = None, positions: PositionsLike = None
-    ) -> None:
+    sites: Any = None
+    layers: Any = None
+    positions: Any = None
+
+    def __post_init__(self) -> None:
         vars(self).update(
-            sites=None if sites is None else _as_sites(sites),
-            layers=None if layers is None else as_indices("layers", layers),
-            positions=as_positions(positions),
+            sites=None if self.sites is None else _as_sites(self.sites),
+            layers=None if self.layers is None else as_indices("layers", self.layers),
+            positions=as_positions(self.positions),
         )
 
     def of_model(self, cfg: Any) -> tuple[list[str], list[int]]:
@@ -36,13 +41,14 @@ class Cells:
 
 
 def _as_sites(sites: Any) -> tuple[str, ...]:
-    listed = [sites] if isinstance(sites, str) else sites
+    listed = sites if isinstance(sites, Iterable) and not isinstance(sites, str) else [sites]
     names = tuple(dict.fromkeys(choose("sites", site, list(SITE_TABLE)) for site in listed))
     if not names:
         raise MechprobeError(f"sites is empty. Choose from {', '.join(SITES)}, or leave it out.")
-    if len({SITE_TABLE[name].by_head for name in names}) > 1:
+    if len(set(map(site_axis, names))) > 1:
+        odd = next(filter(site_axis, names))
         raise MechprobeError(
-            "head_out gives a map with a head axis, which the other sites lack. "
+            f"{odd} gives a map with a {site_axis(odd)} axis, which the other sites lack. "
             "Ask for it in a run of its own."
         )
     return names

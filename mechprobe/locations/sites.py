@@ -8,29 +8,82 @@ from mechprobe.errors import MechprobeError
 
 
 class Site(NamedTuple):
-    """`point` is TransformerLens's hook point within a block."""
+    """A place in every layer."""
 
+    # TransformerLens's hook point within a block.
     point: str
     title: str
-    by_default: bool = False
+    definition: str
+    # The shape of one token's activation, as names in the model's configuration.
+    shape: tuple[str, ...] = ("d_model",)
+    # With an axis, each step along the first of those dimensions is a cell of its own.
+    axis: str = ""
+    # For a site with an axis: the site that its parts add up to, and the weight and the bias that
+    # take them there.
+    output: tuple[str, str, str] = ("", "", "")
+    # Whether it lies before its layer's attention, and so reaches later tokens within that layer.
+    reaches_later_tokens: bool = False
     needs_mlp: bool = False
-    by_head: bool = False
+    by_default: bool = False
 
 
 SITE_TABLE = {
-    "resid_post": Site("hook_resid_post", "Residual stream", by_default=True),
-    "mlp_out": Site("hook_mlp_out", "MLP", by_default=True, needs_mlp=True),
-    "attn_out": Site("hook_attn_out", "Attention", by_default=True),
-    "resid_pre": Site("hook_resid_pre", "Stream entering the layer"),
-    "head_out": Site("attn.hook_z", "Attention heads", by_head=True),
+    "resid_post": Site(
+        "hook_resid_post", "Residual stream", "the residual stream after a layer", by_default=True
+    ),
+    "mlp_out": Site(
+        "hook_mlp_out",
+        "MLP",
+        "what a layer's MLP adds to the stream",
+        needs_mlp=True,
+        by_default=True,
+    ),
+    "attn_out": Site(
+        "hook_attn_out", "Attention", "what a layer's attention adds to the stream", by_default=True
+    ),
+    "resid_pre": Site(
+        "hook_resid_pre",
+        "Stream entering the layer",
+        "the residual stream before a layer",
+        reaches_later_tokens=True,
+    ),
+    "head_out": Site(
+        "attn.hook_z",
+        "Attention heads",
+        "one attention head's output",
+        shape=("n_heads", "d_head"),
+        axis="head",
+        output=("attn_out", "attn.W_O", "attn.b_O"),
+    ),
+    "neuron": Site(
+        "mlp.hook_post",
+        "MLP neurons",
+        "one unit of an MLP's hidden activation",
+        shape=("d_mlp",),
+        axis="neuron",
+        output=("mlp_out", "mlp.W_out", "mlp.b_out"),
+        needs_mlp=True,
+    ),
 }
 # Those that are read unless others are named.
 SITES = tuple(name for name, site in SITE_TABLE.items() if site.by_default)
+STREAM = "resid_post"
+STREAMS = ("resid_pre", STREAM)
 
 
 def hook_name(site: str, layer: int) -> str:
     """TransformerLens's name for the hook point at `site` in `layer`."""
     return f"blocks.{layer}.{SITE_TABLE[site].point}"
+
+
+def site_shape(site: str, cfg: Any) -> tuple[int, ...]:
+    """The shape of one token's activation, in a model of this configuration."""
+    return tuple(getattr(cfg, size) for size in SITE_TABLE[site].shape)
+
+
+def site_axis(site: str) -> str:
+    """The axis that a site adds to a map, if any. An array's own name for its site adds none."""
+    return SITE_TABLE[site].axis if site in SITE_TABLE else ""
 
 
 def site_title(site: str) -> str:

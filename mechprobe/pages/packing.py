@@ -11,7 +11,8 @@ import numpy as np
 import xarray as xr
 from jaxtyping import UInt8
 
-from mechprobe.results.cells import position_titles, unit_of
+from mechprobe.results.cells import step_titles
+from mechprobe.results.reading import unit_of
 from mechprobe.results.schema import NAMED_ROLES
 from mechprobe.text import visible
 
@@ -58,7 +59,7 @@ def pack_attention(result: xr.Dataset) -> dict[str, Any] | None:
         "layers": result.layer.values.tolist(),
         "heads": result["head"].values.tolist(),
         "tokens": [visible(token) for token in result.token.values.tolist()],
-        "titles": position_titles(result),
+        "titles": step_titles(result, "position"),
         # The square pattern numbers its rows from 0, so it suits only positions numbered so.
         "square": result.position.values.tolist() == list(range(result.sizes["position"]))
         and not np.isin(result.role, NAMED_ROLES).any(),

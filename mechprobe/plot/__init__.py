@@ -1,11 +1,9 @@
 """Figures, drawn from results alone."""
 
-from mechprobe.plot.by_layer import curves, usage
-from mechprobe.plot.doses import dose_response
+from mechprobe.plot.charts import curves, dose_response, predictions, usage
 from mechprobe.plot.maps import heatmap, held_and_used
 from mechprobe.plot.matrices import transfer_matrix
 from mechprobe.plot.patterns import attention
-from mechprobe.plot.predicted import predictions
 from mechprobe.plot.projection import pca
 
 __all__ = [

@@ -51,16 +51,20 @@ def new_figure(width: float, height: float, headings: Sequence[str]) -> Figure:
     return figure
 
 
-def add_legend(figure: Figure, handles: Sequence[Artist], names: Sequence[str]) -> None:
-    """Put a legend of users' text under a figure, which grows to hold it."""
-    keys = drawable(names, limit=40)
+def add_legend(figure: Figure, handles: Sequence[Artist], names: Sequence[str], note: str = "") -> None:
+    """Put a legend of users' text under a figure, below any note. The figure grows to hold them."""
+    keys = drawable(names, limit=64)
     width, height = figure.get_size_inches()
+    lines = _small_print([note], width)
     columns = max(1, int(width / (0.075 * max(map(len, keys)) + 0.7)))
-    figure.set_size_inches(width, height + 0.2 * math.ceil(len(keys) / columns))
+    figure.set_size_inches(width, height + 0.2 * math.ceil(len(keys) / columns) + 0.14 * len(lines))
     # Named afterwards: matplotlib leaves out a name that starts with an underscore.
     legend = figure.legend(
         handles, ["key"] * len(keys), loc="outside lower center", ncols=columns, frameon=False
     )
+    if lines:
+        legend.set_title("\n".join(lines))
+        legend.get_title().set(fontsize=7.5, color="#333333", ha="center", **literal())
     for text, key in zip(legend.get_texts(), keys, strict=True):
         text.set(text=key, fontsize=8, **literal())
 
@@ -68,8 +72,7 @@ def add_legend(figure: Figure, handles: Sequence[Artist], names: Sequence[str]) 
 def add_note(figure: Figure, paragraphs: Sequence[str]) -> None:
     """Put small print under a figure, which grows to hold it."""
     width, height = figure.get_size_inches()
-    drawn = drawable([paragraph for paragraph in paragraphs if paragraph], limit=700)
-    lines = [line for paragraph in drawn for line in textwrap.wrap(paragraph, int(width * 16.5))]
+    lines = _small_print(paragraphs, width)
     figure.set_size_inches(width, height + 0.14 * len(lines))
     figure.supxlabel("\n".join(lines), fontsize=7.5, color="#333333", **literal())
 
@@ -105,6 +108,11 @@ def tick_layers(axis: Axis, layers: Sequence[int], most: int) -> None:
 def has_gaps(layers: Sequence[int]) -> bool:
     """Whether some layers between the first and the last were left out."""
     return max(layers) - min(layers) >= len(layers)
+
+
+def _small_print(paragraphs: Sequence[str], width: float) -> list[str]:
+    drawn = drawable([paragraph for paragraph in paragraphs if paragraph], limit=700)
+    return [line for paragraph in drawn for line in textwrap.wrap(paragraph, int(width * 16.5))]
 
 
 def _families() -> list[str]:

@@ -2,26 +2,24 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
-import xarray as xr
 from matplotlib.figure import Figure
 
-from mechprobe.plot.by_layer import curves, usage
-from mechprobe.plot.maps import heatmap, held_and_used
-from mechprobe.plot.predicted import has_predictions, predictions
-from mechprobe.results.cells import has_usage
+from mechprobe.plot.charts import draw_charts
+from mechprobe.plot.maps import draw_maps
+from mechprobe.plot.matrices import draw_matrix
+from mechprobe.summaries.figures import Charts, Maps, Matrix
+from mechprobe.summaries.summary import Summary
 
-_Draw = Callable[[xr.Dataset], Figure]
+_DRAW: dict[type, Callable[[Summary, Any], Figure]] = {
+    Maps: draw_maps,
+    Matrix: draw_matrix,
+    Charts: draw_charts,
+}
 
 
-def figure_files(result: xr.Dataset) -> dict[str, _Draw]:
-    """The figures that suit a result, by file name. Each is drawn when called with the result."""
-    figures: list[tuple[str, _Draw, bool]] = [
-        ("heatmap.png", heatmap, True),
-        ("held_and_used.png", held_and_used, "patch_logit_diff" in result),
-        ("usage.png", usage, has_usage(result)),
-        ("curves.png", curves, result.attrs.get("analysis") == "lens"),
-        ("outcomes.png", partial(heatmap, measure="outcome"), "outcome" in result),
-        ("predictions.png", predictions, has_predictions(result)),
-    ]
-    return {name: draw for name, draw, suits in figures if suits}
+def figure_files(summary: Summary) -> dict[str, Callable[[], Figure]]:
+    """By file name, what draws each of a summary's figures."""
+    figures = summary.figures().items()
+    return {f"{name}.png": partial(_DRAW[type(data)], summary, data) for name, data in figures}

@@ -12,16 +12,15 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from mechprobe.analyses.summaries import summary_of
 from mechprobe.arguments import choose
 from mechprobe.errors import MechprobeError
 from mechprobe.plot.canvas import add_note, drawable, literal, new_figure, tick_layers
-from mechprobe.plot.measures import Map, maps_of, score_map
-from mechprobe.plot.panels import Panel, panels_of
-from mechprobe.plot.scales import scale_of
-from mechprobe.plot.style import ROLE_COLOURS, control_title, setting, task_title
-from mechprobe.results.cells import check_result, control_map, metric_of, scores
-from mechprobe.results.patching import distinguishes
-from mechprobe.results.summary import caveat
+from mechprobe.plot.layout import ROLE_COLOURS, Across, Map, Panel, control_title, maps_of, panels_of
+from mechprobe.results.cells import strength
+from mechprobe.results.reading import control_map, scores
+from mechprobe.summaries.figures import Maps
+from mechprobe.summaries.summary import Summary
 
 _COLUMNS, _MOST_PANELS = 3, 12
 _ROW_INCHES = 0.19
@@ -33,7 +32,7 @@ def heatmap(
 ) -> Figure:
     """Draw the score by layer and position: one panel per site, all on one scale.
 
-    With heads, a panel is one position, by layer and head. A star marks each cell that passes the
+    With heads or neurons, a panel is one position. A star marks each cell that passes the
     whole-map test, and the result's main caveat stands below.
 
     Args:
@@ -50,20 +49,18 @@ def heatmap(
     Example:
         mp.plot.heatmap(result).savefig("map.png")
     """
-    result = check_result(result)
-    protocol = "calibrated" if str(control).startswith("beyond_") else None
-    headings, shown = [task_title(result), setting(result, protocol)], result
-    if control is not None:
-        shown = control_map(result, control)
-        headings[1] += f" \N{MIDDLE DOT} {control_title(control)}"
-    if measure in (None, metric_of(result).name):
-        drawn = score_map(shown, scale_of(result))
+    summary = summary_of(result)
+    result, name = summary.result, str(measure or summary.score.name)
+    if control is None:
+        maps, headings, caveat = maps_of(summary), summary.headings(), summary.caveat
     else:
-        maps = maps_of(shown)
-        if str(measure).endswith("share") and not distinguishes(result):
-            measure = str(measure).replace("share", "logit_diff")  # The caveat says why.
-        drawn = maps[choose("measure", str(measure), list(maps))]
-    return _figure(result, {"": drawn}, headings, "" if control else caveat(result))
+        maps, caveat = maps_of(Summary(control_map(result, control)), result), ""
+        headings = summary.headings("calibrated" if control.startswith("beyond_") else "")
+        headings[1] += f" · {control_title(control)}"
+    if name.endswith("share") and name in result and name not in maps:
+        prefix = name.removesuffix("share")  # The caveat says why there are no shares.
+        name = next(n for n in maps if summary.columns[n].measure.interval == prefix)
+    return _figure(result, {"": maps[choose("measure", name, list(maps))]}, headings, caveat)
 
 
 def held_and_used(result: xr.Dataset) -> Figure:
@@ -78,21 +75,24 @@ def held_and_used(result: xr.Dataset) -> Figure:
     Example:
         mp.plot.held_and_used(mp.probe(model, task, positions="last", patch=True, max_pairs=12))
     """
-    result = check_result(result)
-    if "patch_logit_diff" not in result:
+    summary = summary_of(result)
+    if not isinstance(maps := summary.figures().get("held_and_used"), Maps):
         raise MechprobeError("The result has no patching. Probe again with --patch (patch=True).")
-    maps = maps_of(result)
-    used = "patch_share" if "patch_share" in maps else "patch_logit_diff"
-    rows = {"Held": "bits", "Used": used, "Verdict": "verdict"}
-    drawn = {title: maps[name] for title, name in rows.items() if name in maps}
-    return _figure(result, drawn, [task_title(result), setting(result)], caveat(result))
+    return draw_maps(summary, maps)
+
+
+def draw_maps(summary: Summary, chosen: Maps) -> Figure:
+    """One figure of some of a result's maps."""
+    maps = maps_of(summary)
+    drawn = {title: maps[name] for title, name in chosen.columns.items() if name in maps}
+    return _figure(summary.result, drawn, summary.headings(), summary.caveat)
 
 
 def _figure(result: xr.Dataset, maps: dict[str, Map], headings: list[str], doubt: str) -> Figure:
     """Maps one above another, or side by side if each is one panel. Each has its own scale."""
-    layers, every = result.layer.values, panels_of(result)
+    every, steps = panels_of(result)
     parts = _strongest(result, every)
-    span, labels = int(np.ptp(layers)) + 1, drawable(parts[0].rows, 28)
+    span, labels = int(np.ptp(steps.places)) + 1, drawable(parts[0].rows, 28)
     columns, rows = min(len(parts), _COLUMNS), math.ceil(len(parts) / _COLUMNS)
     size = (
         float(np.clip(0.11 * span, 3.2 if columns == 1 else 2.2, 4.4)),
@@ -109,42 +109,36 @@ def _figure(result: xr.Dataset, maps: dict[str, Map], headings: list[str], doubt
     notes = []
     for (name, shown), axes in zip(maps.items(), grid.reshape(len(maps), -1), strict=True):
         for panel, part in zip(axes, parts, strict=False):
-            _draw(panel, shown, part, layers, size)
-            title = drawable([f"{name}: {part.title}" if name else part.title], 80)[0]
+            _draw(panel, shown, part, steps, size)
+            title = drawable([": ".join(filter(None, [name, part.title]))], 80)[0]
             panel.set_title(textwrap.fill(title, int(size[0] * 15)), fontsize=9, **literal())
         for spare in axes[len(parts) :]:
             spare.set_axis_off()
         _add_scale(figure, axes, shown, size[1] * rows)
-        notes += _notes(
-            shown,
-            f" under \N{LEFT DOUBLE QUOTATION MARK}{name}\N{RIGHT DOUBLE QUOTATION MARK}"
-            if name
-            else "",
-        )
+        notes += _notes(shown, f" under “{name}”" if name else "")
     for panel in grid[:, 0]:
         _name_rows(panel, parts[0], labels, size[1])
-    notes += ["Orange token: entity."] * ("entity" in parts[0].roles)
-    notes += ["Hatched: not measured."] * (
-        span > len(layers) or bool(scores(result).isnull().any())
-    )
+    if "entity" in parts[0].roles:
+        notes.append("Orange token: entity.")
+    if span > len(steps.places) or scores(result).isnull().any():
+        notes.append("Hatched: not measured.")
     if len(parts) < len(every):
-        notes.append(f"These are the {len(parts)} strongest of {len(every)} positions.")
+        notes.append(f"These are the {len(parts)} strongest of {len(every)} panels.")
     add_note(figure, [" ".join(notes), doubt])
     return figure
 
 
 def _strongest(result: xr.Dataset, parts: list[Panel]) -> list[Panel]:
     """As many panels as a figure can hold, in their order."""
-    values = scores(result).values.ravel()
-    size = np.nan_to_num(np.abs(values) if metric_of(result).two_sided else values, nan=-np.inf)
+    size = np.nan_to_num(strength(result).values.ravel(), nan=-np.inf)
     order = np.argsort([-size[part.cells].max() for part in parts], kind="stable")
     return [parts[index] for index in sorted(order[:_MOST_PANELS])]
 
 
 def _draw(
-    panel: Axes, shown: Map, part: Panel, layers: np.ndarray, size: tuple[float, float]
+    panel: Axes, shown: Map, part: Panel, steps: Across, size: tuple[float, float]
 ) -> None:
-    """Each layer stands at its own number, so that those left out show as gaps."""
+    layers = np.array(steps.places)
     first, last, scale = layers.min(), layers.max(), shown.scale
     image = np.full((len(part.rows), last - first + 1), np.nan)
     image[:, layers - first] = shown.values[part.cells]
@@ -164,16 +158,19 @@ def _draw(
         points = min(fill * 72 * min(size[0] / image.shape[1], size[1] / len(image)), 6)
         colours = np.where(dark, "white", "#222222").tolist()
         panel.scatter(layers[column], row, s=points**2, c=colours, marker="*", linewidths=0)
-    panel.set_xlabel("Layer", fontsize=9)
+    panel.set_xlabel(steps.title, fontsize=9, **literal())
     panel.tick_params(labelsize=8, length=2)
     panel.grid(False)
-    tick_layers(panel.xaxis, layers.tolist(), most=int(size[0] * 3.6))
+    tick_layers(panel.xaxis, steps.places, most=int(size[0] * 3.6))
+    if steps.names:
+        names = drawable([steps.names[int(tick)] for tick in panel.get_xticks()])
+        panel.set_xticks(panel.get_xticks(), names, rotation=30, ha="right", **literal())
 
 
 def _name_rows(panel: Axes, part: Panel, labels: Sequence[str], height: float) -> None:
     size = min(8.0, 0.8 * 72 * height / len(labels))
     panel.set_yticks(range(len(labels)), labels, fontsize=size, **literal())
-    panel.set_ylabel(part.axis, fontsize=9)
+    panel.set_ylabel(part.axis, fontsize=9, **literal())
     for label, role in zip(panel.get_yticklabels(), part.roles, strict=True):
         label.set_color(ROLE_COLOURS.get(role, label.get_color()))
 
@@ -201,7 +198,7 @@ def _add_scale(figure: Figure, axes: np.ndarray, shown: Map, height: float) -> N
 
 
 def _notes(shown: Map, where: str) -> list[str]:
-    notes = [f"\N{BLACK STAR}{where} {shown.mark_means}."] * bool(shown.mark_means)
+    notes = [f"★{where} {shown.mark_means}."] if shown.mark_means else []
     if (shown.values < shown.scale.low).any():
         notes.append(f"The lowest cell{where} is {np.nanmin(shown.values):.1f}.")
     return notes

@@ -9,8 +9,8 @@ from mechprobe.arguments import check_range
 from mechprobe.errors import MechprobeError
 from mechprobe.pages.packing import fit_attention, pack_attention, script_json
 from mechprobe.pages.templates import template
-from mechprobe.plot.style import setting, task_title
-from mechprobe.results.cells import check_result, narrow, ranked
+from mechprobe.analyses.summaries import summary_of
+from mechprobe.results.cells import narrow, ranked
 from mechprobe.storage.files import PathLike, atomic_path
 
 _ROOM = 6_000_000
@@ -56,7 +56,8 @@ def attention(
     Example:
         mp.plot.attention(result, layer=12).save("attention.html")
     """
-    result = check_result(result)
+    summary = summary_of(result)
+    result, (title, setting) = summary.result, summary.headings()
     if "attention" not in result:
         raise MechprobeError(
             "The result holds no attention. Give one from probe(model, task), not a difference."
@@ -65,13 +66,13 @@ def attention(
         check_range("head", [head], int(result["head"].max()) + 1, "The model")
     (cell,) = ranked(narrow(result, None, layer, position), 1)
     start = {
-        "layer": result.get_index("layer").get_loc(cell.layer),
-        "position": result.get_index("position").get_loc(cell.position),
-        "head": cell.head if head is None else int(head),
+        "layer": result.get_index("layer").get_loc(cell.where["layer"]),
+        "position": result.get_index("position").get_loc(cell.where["position"]),
+        "head": cell.where.get("head") if head is None else int(head),
     }
     page = template("attention.html").render(
-        title=task_title(result),
-        setting=setting(result),
+        title=title,
+        setting=setting,
         start=script_json(start),
         attention=fit_attention(pack_attention(result), _ROOM),
     )

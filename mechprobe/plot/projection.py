@@ -14,7 +14,7 @@ from mechprobe.arguments import as_indices, choose
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.sites import site_title
 from mechprobe.plot.canvas import add_legend, new_figure
-from mechprobe.plot.style import PALETTE
+from mechprobe.summaries.figures import PALETTE
 from mechprobe.probes.estimate import v_information
 from mechprobe.results.activations import Activations
 from mechprobe.results.cells import find_layer, find_position, position_title
@@ -52,10 +52,10 @@ def pca(
         raise MechprobeError(
             f"pca needs activations, not a {type(acts).__name__}. Give what capture returns."
         )
-    if not acts.labels or acts.values.ndim != 5:
+    if not acts.labels or acts.by_cell.ndim != 5:
         raise MechprobeError(
             "pca colours one site's examples by label. Capture a task with labels, at a site "
-            "other than head_out. For numeric targets, use plot.predictions."
+            "other than head_out or neuron. For numeric targets, use plot.predictions."
         )
     site = acts.sites[0] if site is None else choose("site", site, acts.sites)
     layers = _spread(acts.layers) if layer is None else as_indices("layer", layer)

@@ -7,94 +7,82 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import xarray as xr
 from matplotlib.colors import to_hex
 
 from mechprobe.pages.packing import pack
-from mechprobe.plot.measures import Map, is_inference, is_percent, maps_of, measure_title, score_map
-from mechprobe.plot.panels import panels_of
-from mechprobe.plot.predicted import has_predictions, scatters
-from mechprobe.plot.scales import scale_of
-from mechprobe.plot.series import shares_axis, site_charts, usage_charts
-from mechprobe.plot.style import ROLE_COLOURS, control_title, score_label, setting, task_title
-from mechprobe.results.cells import (
-    cell_axes,
-    control_map,
-    controls,
-    has_usage,
-    last_index,
-    measures,
-    metric_of,
-    position_titles,
-    ranked,
-)
-from mechprobe.results.patching import patching_map
-from mechprobe.results.phrases import decimals
-from mechprobe.results.summary import caveat, opening_cell
+from mechprobe.plot.layout import ROLE_COLOURS, Map, control_title, maps_of, panels_of
+from mechprobe.results.cells import last_index, spoken_order, step_titles
+from mechprobe.results.reading import cell_axes, control_map, controls
+from mechprobe.summaries.figures import Chart, Charts, Maps, Scatter
+from mechprobe.summaries.phrases import decimals
+from mechprobe.summaries.summary import Summary
 
 _MOST_POINTS = 3000
-_SIDE_BY_SIDE = {
-    "Held beside used": ("bits", "patch_share"),
-    "Outcome beside AUROC": ("outcome", "auroc"),
-    "Outcome beside rank correlation": ("outcome", "spearman"),
-}
 
 
-def run_numbers(result: xr.Dataset) -> str:
+def run_numbers(summary: Summary) -> str:
     """The maps and charts of a result, packed. A cell is an index into the flattened map."""
-    axes, opening = cell_axes(result), opening_cell(result).where
-    sources = {"": result} | {name: control_map(result, name) for name in controls(result)}
-    columns = [result[name].values.tolist() for name in ("position", "token", "role")]
+    result, figures = summary.result, summary.figures()
+    axes, opening, (panels, across) = cell_axes(result), summary.opening_cell, panels_of(result)
+    sources = {"": summary} | {n: Summary(control_map(result, n)) for n in controls(result)}
     numbers = {
-        "headings": [task_title(result), setting(result)],
-        "caveat": caveat(result),
+        "headings": summary.headings(),
+        "caveat": summary.caveat,
         "axes": {axis: result[axis].values.tolist() for axis in axes},
-        "positions": [
-            {"token": token, "role": role, "title": title}
-            for _, token, role, title in zip(*columns, position_titles(result), strict=True)
-        ],
+        "titles": {axis: step_titles(result, axis) for axis in spoken_order(axes)},
+        # What else names the steps of an axis, such as a position's token and role.
+        "along": {
+            name: [values.dims[0], values.values.tolist()]
+            for name, values in result.coords.items()
+            if name not in axes and values.ndim == 1 and values.dims[0] in axes
+        },
         "last": last_index(result),
-        "panels": [dataclasses.asdict(panel) for panel in panels_of(result)],
+        "panels": panels,
+        "across": across,
         "roleColours": ROLE_COLOURS,
-        "opening": {axis: result.get_index(axis).get_loc(opening[axis]) for axis in axes},
-        "sources": {name: _source(source, result) for name, source in sources.items()},
-        "views": list(_views(result, sources)),
-        "usage": _charts(usage_charts(result)) if has_usage(result) else [],
-        "scatters": _scatters(result) if has_predictions(result) else [],
+        "opening": {axis: result.get_index(axis).get_loc(opening.where[axis]) for axis in axes},
+        "sources": {name: _source(source) for name, source in sources.items()},
+        "views": list(_views(sources, [f for f in figures.values() if isinstance(f, Maps)])),
+        "sections": [
+            _section(charts)
+            for name, charts in figures.items()
+            if isinstance(charts, Charts) and (name != "curves" or "layer" not in axes)
+        ],
     }
-    return pack(json.dumps(numbers, separators=(",", ":"), default=_listed).encode())
+    return pack(json.dumps(numbers, separators=(",", ":"), default=_plain).encode())
 
 
-def _source(source: xr.Dataset, result: xr.Dataset) -> dict[str, Any]:
+def _source(summary: Summary) -> dict[str, Any]:
     """The columns of the model's map or of a control's, and how to tell them for one cell."""
-    columns = {name: values.values.ravel() for name, values in measures(source).items()}
-    tested = {metric_of(source).name: ("", source)}
-    if "patch_logit_diff" in source and (patched := patching_map(source)) is not None:
-        tested["patch_logit_diff"] = ("patch_", patched)
-    lines = []
-    for name in (name for name in columns if not is_inference(name, columns)):
-        digits = 2 if columns[name].dtype.kind == "f" else 0
-        line = {"name": name, "title": measure_title(name), "prefix": f"{name}_", "digits": digits}
-        if name in tested:
-            prefix, own = tested[name]
-            line |= {"title": score_label(own), "prefix": prefix, "digits": decimals(own)}
-        lines.append(line | {"percent": is_percent(name)})
-    charts = [chart for _, own in tested.values() for chart in _charts(site_charts(own))]
-    return {"columns": columns, "lines": lines, "curves": charts, "shared": shares_axis(result)}
+    lines = [
+        {
+            "name": name,
+            "title": measure.label,
+            "prefix": measure.interval,
+            "digits": decimals(measure, values),
+            "percent": measure.percent,
+        }
+        for name, (measure, values, inference) in summary.columns.items()
+        if not inference
+    ]
+    return {
+        "columns": {name: column.values.values.ravel() for name, column in summary.columns.items()},
+        "lines": lines,
+        "curves": _section(summary.curves()) if "layer" in cell_axes(summary.result) else None,
+    }
 
 
-def _views(result: xr.Dataset, sources: dict[str, xr.Dataset]) -> Iterator[dict[str, Any]]:
-    """What the menu offers. The page opens on the first."""
-    maps = maps_of(result)
-    shown: dict[str, tuple[str, ...]]
-    shown = {title: names for title, names in _SIDE_BY_SIDE.items() if set(names) <= set(maps)}
-    leading = [name for name in ("share", "outcome") if name in maps]
-    shown |= {maps[name].scale.label: (name,) for name in [*leading, *maps]}
-    for title, names in shown.items():
-        drawn = [_map(name, maps[name]) for name in names]
+def _views(sources: dict[str, Summary], own: list[Maps]) -> Iterator[dict[str, Any]]:
+    """What the menu offers: the analysis's own maps, each measure, and each control."""
+    maps = maps_of(main := sources[""])
+    # Two maps fit side by side. A further one has its own place in the menu.
+    shown = {tuple(each.columns.values())[:2]: each.title for each in own}
+    shown |= {(name,): each.scale.label for name, each in maps.items()}
+    for names, title in shown.items():
+        drawn = [_map(name, maps[name]) for name in names if name in maps]
         yield {"id": "-".join(names), "title": title, "source": "", "maps": drawn}
-    for name in controls(result):
-        drawn = [_map(metric_of(result).name, score_map(sources[name], scale_of(result)))]
+    for name in filter(None, sources):
+        drawn = [_map(main.score.name, maps_of(sources[name], main.result)[main.score.name])]
         title = control_title(name)
         yield {"id": name, "title": title[0].upper() + title[1:], "source": name, "maps": drawn}
 
@@ -112,23 +100,23 @@ def _map(name: str, shown: Map) -> dict[str, Any]:
     }
 
 
-def _scatters(result: xr.Dataset) -> list[dict[str, Any]]:
-    """A page draws an even sample of many examples."""
-    found = []
-    for scatter in scatters(result, ranked(result, 1)[0]):
-        total = len(scatter.x)
-        kept = np.linspace(0, total - 1, min(total, _MOST_POINTS)).round().astype(int)
-        fields = {k: v[kept] if isinstance(v, np.ndarray) else v for k, v in vars(scatter).items()}
-        found.append(fields | {"total": total})
-    return found
+def _section(charts: Charts) -> dict[str, Any]:
+    return vars(charts) | {"panels": list(map(_panel, charts.panels))}
 
 
-def _charts(charts: list[Any]) -> list[dict[str, Any]]:
-    return [dataclasses.asdict(chart) for chart in charts]
+def _panel(panel: Chart | Scatter) -> dict[str, Any]:
+    """A page draws an even sample of a scatter plot's points."""
+    if isinstance(panel, Chart):
+        return vars(panel)
+    kept = np.linspace(0, len(panel.x) - 1, min(len(panel.x), _MOST_POINTS)).round().astype(int)
+    fields = {k: v[kept] if isinstance(v, np.ndarray) else v for k, v in vars(panel).items()}
+    return fields | {"total": len(panel.x)}
 
 
-def _listed(values: np.ndarray) -> Any:
+def _plain(value: Any) -> Any:
     """Six digits of each number. JSON has no NaN or infinity, so those become null."""
-    if values.dtype.kind != "f":
-        return values.tolist()
-    return [float(f"{v:.6g}") if math.isfinite(v) else None for v in values.tolist()]
+    if dataclasses.is_dataclass(value):
+        return vars(value)
+    if value.dtype.kind != "f":
+        return value.tolist()
+    return [float(f"{v:.6g}") if math.isfinite(v) else None for v in value.tolist()]

@@ -15,7 +15,7 @@ import xarray as xr
 from mechprobe.pages.packing import fit_attention, pack_attention, script_json
 from mechprobe.reports.content import run_text
 from mechprobe.reports.numbers import run_numbers
-from mechprobe.results.cells import check_result
+from mechprobe.analyses.summaries import summary_of
 
 # Attention that was thinned is packed afresh once it has this many times the room that it had.
 _REGROWTH = 1.5
@@ -44,10 +44,10 @@ class Part:
 
 def make_part(result: xr.Dataset, spool: IO[bytes]) -> Part:
     """Do a run's share of the work."""
-    result = check_result(result)
-    numbers, attention = script_json(run_numbers(result)), script_json(pack_attention(result))
+    summary = summary_of(result)
+    numbers, attention = script_json(run_numbers(summary)), script_json(pack_attention(summary.result))
     offset = _append(spool, numbers.encode(), attention.encode())
-    return Part(run_text(result), len(attention), len(numbers), offset)
+    return Part(run_text(summary), len(attention), len(numbers), offset)
 
 
 def parts_in(page: Path, spool: IO[bytes]) -> dict[str, Part]:
@@ -106,7 +106,5 @@ def _checksum(*lines: bytes) -> str:
 
 @cache
 def _code() -> str:
-    package = Path(__file__).parents[1]
-    folders = ("locations", "pages", "plot", "reports", "results")
-    files = sorted(file for name in folders for file in (package / name).rglob("*.py"))
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return _checksum(*(file.read_bytes() for file in files))

@@ -8,6 +8,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechprobe.arguments import format_indices
+from mechprobe.locations.sites import site_axis
+from mechprobe.results.schema import Axis, map_axes, unit_axis
 from mechprobe.storage.files import PathLike
 from mechprobe.storage.formats import ACTIVATIONS
 from mechprobe.storage.tensors import load_tensors, save_tensors
@@ -15,19 +17,8 @@ from mechprobe.storage.tensors import load_tensors, save_tensors
 # What the file's JSON holds, beside the tensors `values` and `attention.N`.
 _RECORD = (
     *("input_ids", "token_ranges", "sites", "layers", "positions", "tokens", "roles"),
-    *(
-        "labels",
-        "targets",
-        "groups",
-        "is_test",
-        "digests",
-        "rows",
-        "excerpts",
-        "held_out",
-        "shown",
-        "shown_tokens",
-    ),
-    "attributes",
+    *("labels", "targets", "groups", "is_test", "digests", "rows", "excerpts", "held_out"),
+    *("shown", "shown_tokens", "attributes"),
 )
 
 
@@ -42,7 +33,7 @@ class Activations:
     `shown`, `attention` holds where the probed tokens attend, and `shown_tokens` the prompt.
     """
 
-    values: Float[Tensor, "example site layer position *head d_model"]
+    values: Float[Tensor, "example site layer position *feature"]
     input_ids: list[list[int]]
     token_ranges: list[list[list[int]]]
     sites: list[str]
@@ -70,9 +61,21 @@ class Activations:
         return torch.tensor(self.token_ranges)[..., 1] - 1
 
     @property
-    def heads(self) -> list[int] | None:
-        """The heads, where `values` has an axis for them."""
-        return list(range(self.values.shape[4])) if self.values.ndim == 6 else None
+    def by_cell(self) -> Float[Tensor, "example site layer position *part feature"]:
+        """The values with each cell's features last. A neuron is a cell of one feature."""
+        whole = self.values.ndim == 5 and self.input_ids[0]  # An array's site is only a name.
+        return self.values[..., None] if whole and site_axis(self.sites[0]) else self.values
+
+    @property
+    def axes(self) -> list[Axis]:
+        """The axes of their map."""
+        parts = self.by_cell.shape[4:-1]
+        return map_axes(self.sites, self.layers, self.positions, self.tokens, self.roles, *parts)
+
+    @property
+    def examples(self) -> Axis:
+        """The axis of their examples."""
+        return unit_axis(self.labels, self.groups, self.rows, self.excerpts)
 
     def save(self, path: PathLike) -> None:
         """Write a safetensors file, which `load_activations` opens."""

@@ -1,33 +1,40 @@
 """Finding, ranking and naming the cells of a result."""
 
-import json
 import operator
-import re
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from mechprobe.arguments import choose, format_indices
 from mechprobe.errors import MechprobeError
-from mechprobe.results.metric import BITS, Metric
-from mechprobe.results.schema import CELL, INFERENCE, NAMED_ROLES, SIGNIFICANCE_LEVEL, attribute
-from mechprobe.storage.formats import RESULT
+from mechprobe.locations.sites import site_axis
+from mechprobe.results.reading import (
+    axis_title,
+    cell_axes,
+    check_result,
+    passing,
+    score_of,
+    scores,
+    unit_of,
+)
+from mechprobe.results.schema import INFERENCE, NAMED_ROLES, SIGNIFICANCE_LEVEL
 from mechprobe.text import visible
 
 
 @dataclass(frozen=True)
 class Cell:
-    """One cell of a map. `value` is its score in the result's metric."""
+    """One cell of a map, with its score.
 
-    site: str
-    layer: int
-    position: int
-    head: int | None
-    token: str
-    role: str
+    `where` is what `result.sel` takes to find it, and `words` names its step along each axis.
+    """
+
+    where: Mapping[str, Any]
+    words: Mapping[str, str]
     value: float
     low: float
     high: float
@@ -39,32 +46,34 @@ class Cell:
         return self.p_value <= SIGNIFICANCE_LEVEL
 
     @property
-    def where(self) -> dict[str, str | int]:
-        """What `result.sel` takes to find this cell."""
-        where = {axis: getattr(self, axis) for axis in (*CELL, "head")}
-        return {axis: at for axis, at in where.items() if at is not None}
-
-    @property
     def component(self) -> str:
         """The site and layer in short, such as `mlp_out 27`, or `head 9.6` for layer 9's head 6."""
-        return (
-            f"{self.site} {self.layer}" if self.head is None else f"head {self.layer}.{self.head}"
-        )
-
-    @property
-    def place(self) -> str:
-        """The position in words."""
-        return position_title(self.token, self.role, self.position)
+        site, layer = self.where["site"], self.where["layer"]
+        if (axis := site_axis(site)) in self.where:
+            return f"{axis} {layer}.{self.where[axis]}"
+        return f"{site} {layer}"
 
     def __str__(self) -> str:
-        head = "" if self.head is None else f", head {self.head}"
-        return f"{self.site}, layer {self.layer}{head}, {self.place}"
+        return ", ".join(self.words[axis] for axis in spoken_order(list(self.words)))
 
 
-def position_titles(result: xr.Dataset) -> list[str]:
-    """Each of a result's positions in words."""
-    columns = (result[name].values.tolist() for name in ("token", "role", "position"))
-    return [position_title(*position) for position in zip(*columns, strict=True)]
+def spoken_order(axes: Sequence[str]) -> list[str]:
+    """The order in which a cell's name gives its axes: the position comes last."""
+    return sorted(axes, key=lambda axis: axis == "position")
+
+
+def step_titles(result: xr.Dataset, axis: str) -> list[str]:
+    """Each step of an axis in words, such as "layer 3" or "the last token"."""
+    steps = result[axis].values.tolist()
+    if axis == "position":
+        return list(map(position_title, *(result[c].values.tolist() for c in ("token", "role")), steps))
+    if axis == "site":
+        return steps
+    title = axis_title(result, axis)
+    return [
+        f"{title[:1].lower()}{title[1:]} " + (f'"{visible(step)}"' if isinstance(step, str) else f"{step:g}")
+        for step in steps
+    ]
 
 
 def position_title(token: str, role: str, number: int) -> str:
@@ -81,74 +90,11 @@ def position_title(token: str, role: str, number: int) -> str:
     return f'the span "{visible(token)}"'
 
 
-def check_result(result: object) -> xr.Dataset:
-    """A result in today's format, with every axis of its map. Anything else is refused."""
-    if not isinstance(result, xr.Dataset) or not (
-        {metric_of(result).name, *INFERENCE, "pointwise"} <= set(result)
-    ):
-        raise MechprobeError(
-            f"This {type(result).__name__} is not a result. "
-            "Give what an analysis such as probe returns, or load_result."
-        )
-    for axis in (*CELL, *({"head"} & set(result.low.coords))):
-        if not result.sizes.get(axis):
-            raise MechprobeError(
-                f"The result has lost its {axis} axis. "
-                f"Select with a list, which keeps it: result.sel({axis}=[...])."
-            )
-    # A file that was opened with plain xarray has not been migrated.
-    return RESULT.migrate(result, result.attrs.get("format_version", 1), "The result")
-
-
-def metric_of(result: xr.Dataset) -> Metric:
-    """What a result's scores are. The most bits possible depend on its labels."""
-    if "metric" not in result.attrs:
-        return replace(BITS, two_sided=is_difference(result))
-    stored = json.loads(result.attrs["metric"])
-    metric = Metric(**{f.name: stored[f.name] for f in fields(Metric) if f.name in stored})
-    if metric.name == BITS.name and "max_bits" in result.attrs:
-        return replace(metric, maximum=float(result.attrs["max_bits"]))
-    return metric
-
-
-def cell_axes(result: xr.Dataset) -> tuple[str, ...]:
-    """The axes of a result's map."""
-    return (*CELL, "head") if "head" in result.low.dims else CELL
-
-
-def unit_of(result: xr.Dataset) -> str:
-    """What was scored: `example` or `pair`."""
-    return str(result.excerpt.dims[0])
-
-
-def scores(result: xr.Dataset) -> xr.DataArray:
-    """The map, in the result's metric. A cell that wasn't measured is NaN."""
-    return result[metric_of(result).name].transpose(*cell_axes(result))
-
-
-def measures(result: xr.Dataset) -> dict[str, xr.DataArray]:
-    """All that a result holds per cell, the metric first. A measure per target comes for each."""
-    axes = cell_axes(result)
-    first = [metric_of(result).name, "low", "high", "accuracy", "p_value"]
-    found: dict[str, xr.DataArray] = {}
-    for name in dict.fromkeys([*first, *map(str, result)]):
-        if name not in result or set(result[name].dims) - {"target"} != set(axes):
-            continue
-        values = result[name].transpose(*axes, ...)
-        if "target" in values.dims:
-            # The target comes before an interval's end, as in r2_latitude_low.
-            stem, end = re.split("(?=_low$|_high$|$)", name, maxsplit=1)
-            for target in result.target.values.tolist():
-                found[f"{stem}_{target}{end}"] = values.sel(target=target)
-        else:
-            found[name] = values
-    return found
-
-
 def last_index(result: xr.Dataset) -> int | None:
     """Where the prompt's last token lies among the positions, if it is one of them."""
-    found = np.flatnonzero(result.position.values == result.attrs["last_position"])
-    return int(found[0]) if found.size else None
+    positions = result.position.values.tolist() if "position" in result.dims else []
+    last = result.attrs["last_position"]
+    return positions.index(last) if last in positions else None
 
 
 def position_groups(result: xr.Dataset) -> dict[str, list[int]]:
@@ -166,77 +112,87 @@ def position_groups(result: xr.Dataset) -> dict[str, list[int]]:
     return groups
 
 
-def is_difference(result: xr.Dataset) -> bool:
-    """Whether the bits are one map minus another."""
-    return result.attrs.get("kind") == "difference"
-
-
-def edit_names(result: xr.Dataset) -> list[str]:
-    """The names of a result's edits, with a count where several share one."""
-    edits = attribute(result, "edits") if "edits" in result.attrs else []
-    counts = Counter(edit["name"] for edit in edits)
-    return [name if n == 1 else f"{name} \N{MULTIPLICATION SIGN}{n}" for name, n in counts.items()]
-
-
-def controls(result: xr.Dataset) -> list[str]:
-    """The names of the control maps that a result holds."""
-    return result.control.values.tolist() if "control" in result.dims else []
-
-
-def has_usage(result: xr.Dataset) -> bool:
-    """Whether a result holds an erasure test."""
-    return "erased_layer" in result.dims
-
-
-def control_map(result: xr.Dataset, control: str) -> xr.Dataset:
-    """A control's measures, under the names that the main map uses."""
-    if not controls(result):
-        raise MechprobeError("The result has no controls. Probe again with --controls.")
-    chosen = result.sel(control=choose("control", control, controls(result)), drop=True)
-    own = {str(n).removeprefix("control_"): n for n in chosen if str(n).startswith("control_")}
-    axes = set(cell_axes(result))
-    others = [
-        n for n in chosen if set(chosen[n].dims) - {"target"} == axes and n not in own.values()
-    ]
-    return chosen.drop_vars(others).assign({name: chosen[stored] for name, stored in own.items()})
-
-
-def is_tested(result: xr.Dataset) -> bool:
-    """Whether the analysis gave its cells a whole-map test."""
-    return bool(result.p_value.notnull().any())
-
-
-def passing(result: xr.Dataset) -> xr.DataArray:
-    """Which cells stand out from chance, allowing for the whole map."""
-    return (result.p_value <= SIGNIFICANCE_LEVEL).transpose(*cell_axes(result))
-
-
 def ranked(result: xr.Dataset, count: int, among: xr.DataArray | None = None) -> list[Cell]:
     """The first `count` cells: those that pass before the rest, then by score or by its size."""
     axes = cell_axes(result)
-    columns = [scores(result).values, *(result[name].transpose(*axes).values for name in INFERENCE)]
-    size = np.abs(columns[0]) if metric_of(result).two_sided else columns[0]
-    order = np.lexsort((-size.ravel(), ~passing(result).values.ravel()))
+    numbers = [scores(result).values, *(result[name].transpose(*axes).values for name in INFERENCE)]
+    size = strength(result).values.ravel()
+    order = np.lexsort((-size, ~passing(result).values.ravel()))
     if among is not None:
         order = order[among.broadcast_like(result.low).transpose(*axes).values.ravel()[order]]
-    measured = order[~np.isnan(size.ravel()[order])]
+    measured = order[~np.isnan(size[order])]
     order = measured[:count] if measured.size else order[:1]
-    sites, layers, positions, tokens, roles = (
-        result[name].values.tolist() for name in (*CELL, "token", "role")
+    steps = [result[axis].values.tolist() for axis in axes]
+    titles = [step_titles(result, axis) for axis in axes]
+    return [
+        Cell(
+            dict(zip(axes, map(operator.getitem, steps, index), strict=True)),
+            dict(zip(axes, map(operator.getitem, titles, index), strict=True)),
+            *(float(values[index]) for values in numbers),
+        )
+        for index in zip(*np.unravel_index(order, numbers[0].shape), strict=True)
+    ]
+
+
+def strength(result: xr.Dataset) -> xr.DataArray:
+    """What cells are ranked by: the score, or its size where either sign is a finding."""
+    score = score_of(result)
+    return abs(scores(result) - score.centre) if score.two_sided else scores(result)
+
+
+def hardest(
+    result: xr.Dataset,
+    count: int = 10,
+    *,
+    site: str | None = None,
+    layer: int | None = None,
+    position: int | str | None = None,
+) -> pd.DataFrame:
+    """The examples or pairs with the lowest scores of their own at one cell, the lowest first.
+
+    The cell is the best of those at the given `site`, `layer` and `position`, and is named in the
+    table's `attrs["cell"]`. Below zero bits, a probe did worse than it does with no
+    activations. `row` is the example's row in its task file, where it came from one.
+
+    Returns:
+        A table with a row for each example or pair.
+
+    Raises:
+        MechprobeError: The result has no such site, layer or position.
+
+    Example:
+        print(mp.hardest(result, 5))
+    """
+    result = check_result(result)
+    if not isinstance(count, Integral) or count < 1:
+        raise MechprobeError(f"count can't be {count!r}. Give a whole number, 1 or more.")
+    return lowest_at(result, ranked(narrow(result, site, layer, position), 1)[0], count)
+
+
+def lowest_at(result: xr.Dataset, cell: Cell, count: int) -> pd.DataFrame:
+    """The table of `hardest`, at a given cell."""
+    name, unit = score_of(result).name, unit_of(result)
+    table = pd.DataFrame(
+        {
+            "row": pd.array([row if row >= 0 else None for row in result.row.values], "Int64"),
+            "label": result.label.values,
+            name: result.pointwise.sel(cell.where).values.astype(float),
+            "excerpt": result.excerpt.values,
+        },
+        index=pd.Index(result[unit].values, name=unit),
     )
-    cells = []
-    for index in zip(*np.unravel_index(order, size.shape), strict=True):
-        s, n, p, *h = index
-        head = int(result["head"][h[0]]) if h else None
-        values = (float(column[index]) for column in columns)
-        cells.append(Cell(sites[s], layers[n], positions[p], head, tokens[p], roles[p], *values))
-    return cells
+    table = table.dropna(subset=name).sort_values(name, kind="stable").head(count)
+    table.attrs["cell"] = str(cell)
+    return table
 
 
 def narrow(
     result: xr.Dataset, site: str | None, layer: int | None, position: int | str | None
 ) -> xr.Dataset:
     """The part of a result at this site, layer and position. `None` keeps all of an axis."""
+    for axis, given in (("site", site), ("layer", layer), ("position", position)):
+        if given is not None and axis not in cell_axes(result):
+            raise MechprobeError(f"The result has no {axis} axis. Leave {axis} out.")
     if site is not None:
         result = result.sel(site=[choose("site", site, result.site.values.tolist())])
     if layer is not None:

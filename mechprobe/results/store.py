@@ -1,15 +1,15 @@
 """Results on disk: `result.nc` for programs, `cells.csv` for spreadsheets."""
 
-import itertools
-from collections.abc import Iterator
 from pathlib import Path
 
+import pandas as pd
 import xarray as xr
 
 from mechprobe.errors import MechprobeError
-from mechprobe.results.cells import cell_axes, check_result, controls, measures, metric_of
-from mechprobe.storage.files import PathLike, atomic_path, write_csv
-from mechprobe.storage.formats import CELLS, RESULT, VERSION_COLUMN
+from mechprobe.results.reading import cell_axes, check_result, columns, controls, score_of
+from mechprobe.storage.files import PathLike, atomic_path, write_table
+from mechprobe.storage.formats import CELLS
+from mechprobe.storage.old_results import result_version
 
 RESULT_FILE = "result.nc"
 # Beside the result of an edited run: its map less that of the intact model.
@@ -25,6 +25,7 @@ def save_result(result: xr.Dataset, path: PathLike) -> None:
     Example:
         mp.save_result(result, "result.nc")
     """
+    result = check_result(result)
     encoding = {
         name: {"zlib": True, "fletcher32": True}
         for name, variable in result.data_vars.items()
@@ -60,33 +61,25 @@ def load_result(path: PathLike) -> xr.Dataset:
         raise MechprobeError(
             f"{file} is damaged, or is not a result ({error}). Run its command again."
         ) from error
-    stored = result.attrs.get("format_version")
-    if stored is None or metric_of(result).name not in result:
+    if result_version(result) is None:
         raise MechprobeError(f"{file} is not a mechprobe result. Give a run's {RESULT_FILE}.")
-    return RESULT.migrate(result, stored, file)
+    return check_result(result, file)
 
 
 def save_cells(result: xr.Dataset, path: PathLike) -> None:
     """Write one row per cell, with each control's score where the result has them."""
-    write_csv(path, *cell_table(result))
+    write_table(path, cell_table(check_result(result)), CELLS.version)
 
 
-def cell_table(result: xr.Dataset) -> tuple[list[str], Iterator[tuple[object, ...]]]:
-    """The header and the rows of `cells.csv`."""
-    result = check_result(result)
-    axes, name, columns = cell_axes(result), metric_of(result).name, measures(result)
+def cell_table(result: xr.Dataset) -> pd.DataFrame:
+    """What `cells.csv` holds."""
+    axes, score = cell_axes(result), score_of(result).name
+    table = {}
+    for axis in axes:
+        along = [name for name in result.coords if result[name].dims == (axis,)]
+        table |= {name: result[name] for name in dict.fromkeys([axis, *along])}
+    table |= {name: column.values for name, column in columns(result).items()}
     for control in controls(result):
-        columns[f"{control}_{name}"] = result[f"control_{name}"].sel(control=control)
-    numbers = [column.transpose(*axes).values.ravel().tolist() for column in columns.values()]
-    named = {
-        axis: ("position", "token", "role") if axis == "position" else (axis,) for axis in axes
-    }
-    steps = [
-        list(zip(*(result[c].values.tolist() for c in names), strict=True))
-        for names in named.values()
-    ]
-    rows = (
-        (*itertools.chain(*cell), *values, CELLS.version)
-        for cell, *values in zip(itertools.product(*steps), *numbers, strict=True)
-    )
-    return [*itertools.chain(*named.values()), *columns, VERSION_COLUMN], rows
+        table[f"{control}_{score}"] = result[f"control_{score}"].sel(control=control)
+    shape = {axis: result.sizes[axis] for axis in axes}
+    return pd.DataFrame({name: v.variable.set_dims(shape).values.ravel() for name, v in table.items()})

@@ -1,16 +1,15 @@
 """One table for many tasks, whose questions differ in length."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+from scipy.special import stdtrit
 
-from mechprobe.results.cells import check_result, metric_of, position_groups, scores
-from mechprobe.results.metric import BITS
-from mechprobe.stats.student import mean_interval
+from mechprobe.results.cells import position_groups
+from mechprobe.results.reading import check_result, score_of, scores
 from mechprobe.storage.files import PathLike, write_table
 from mechprobe.storage.formats import SWEEP_TABLE
 
@@ -27,27 +26,23 @@ def combine(results: Iterable[tuple[Setting, xr.Dataset]]) -> pd.DataFrame:
     """The mean score over tasks: at the last token, at each named position and over each role.
 
     A task's tokens are averaged first, so each task counts once. `low` and `high` bound Student's
-    95% interval across tasks, and are NaN for a single task. The mean's column has the metric's
-    name. Bits come with the mean of `max_bits`, and heads with a column `head`.
+    95% interval across tasks, and are NaN for a single task. The mean's column has the score's
+    name, and bits come with the mean of `max_bits`. Every other axis has a column of its own.
     """
-    samples: dict[tuple[Any, ...], list[tuple[float, float]]] = defaultdict(list)
-    for setting, stored in results:
-        result = check_result(stored)
-        name, possible = metric_of(result).name, result.attrs.get("max_bits", np.nan)
-        for *place, score in _by_tokens(result):
-            samples[name, *setting, *place].append((score, possible))
-    names = list(dict.fromkeys(name for name, *_ in samples)) or [BITS.name]
-    keys = [*Setting._fields, "site", "layer", "head", "tokens"]
-    rows = []
-    for (name, *key), pairs in samples.items():
-        values, possible = np.array(pairs).T
-        mean, low, high = mean_interval(values)
-        row = {"tasks": len(values), name: mean, "low": low, "high": high}
-        rows.append(dict(zip(keys, key, strict=True)) | row | {"max_bits": possible.mean()})
-    columns = [*keys, "tasks", *names, "low", "high", "max_bits"]
-    table = pd.DataFrame(rows, columns=columns).astype({"head": "Int64"})
-    unused = ["head"] * bool(table["head"].isna().all()) + ["max_bits"] * (BITS.name not in names)
-    return table.drop(columns=unused)
+    frames = [_rows(setting, check_result(result)) for setting, result in results]
+    if not frames:
+        return pd.DataFrame(columns=[*Setting._fields, "tasks", "low", "high"])
+    rows = pd.concat(frames, ignore_index=True)
+    keys = [name for name in rows if name not in ("score", "value", "max_bits")]
+    keys.sort(key=lambda name: name == "tokens")
+    cells = rows.groupby(["score", *keys], sort=False, dropna=False)
+    found = cells.value.agg(["count", "mean", "sem"]).join(cells.max_bits.mean()).reset_index()
+    table = found[keys].assign(tasks=found["count"])
+    for name in found.score.unique():
+        table[name] = found["mean"].where(found.score == name)
+    margin = found["sem"] * stdtrit(found["count"] - 1, 0.975)
+    table = table.assign(low=found["mean"] - margin, high=found["mean"] + margin)
+    return table.assign(max_bits=found.max_bits) if "bits" in table else table
 
 
 def save_table(table: pd.DataFrame, path: PathLike) -> None:
@@ -55,14 +50,15 @@ def save_table(table: pd.DataFrame, path: PathLike) -> None:
     write_table(path, table, SWEEP_TABLE.version)
 
 
-def _by_tokens(result: xr.Dataset) -> Iterator[tuple[str, int, int | None, str, float]]:
-    score = scores(result)
-    heads = result["head"].values.tolist() if "head" in score.dims else [None]
-    values = score.values.reshape(*score.shape[:3], len(heads))
-    means = {name: values[:, :, at].mean(2) for name, at in position_groups(result).items()}
-    for s, site in enumerate(result.site.values.tolist()):
-        for n, layer in enumerate(result.layer.values.tolist()):
-            for h, head in enumerate(heads):
-                for tokens, mean in means.items():
-                    if not np.isnan(mean[s, n, h]):
-                        yield site, layer, head, tokens, float(mean[s, n, h])
+def _rows(setting: Setting, result: xr.Dataset) -> pd.DataFrame:
+    score = scores(result).reset_coords(drop=True)
+    if "position" in score.dims:
+        groups = position_groups(result)
+        means = [score.isel(position=at).mean("position", skipna=False) for at in groups.values()]
+        score = xr.concat(means, pd.Index(groups, name="tokens")).transpose(..., "tokens")
+    rows = score.to_dataframe("value").dropna().reset_index()
+    # Whole numbers stay whole where another result lacks their axis.
+    rows = rows.astype(dict.fromkeys(rows.select_dtypes("integer").columns, "Int64"))
+    possible = result.attrs.get("max_bits", np.nan)
+    rows = rows.assign(**setting._asdict(), score=score_of(result).name, max_bits=possible)
+    return rows[list(dict.fromkeys([*Setting._fields, *rows]))]

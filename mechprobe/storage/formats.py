@@ -4,12 +4,12 @@ A format's version is one more than its count of migrations. To change a format,
 its row, and a fixture beside the old one in the tests.
 """
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from mechprobe.errors import MechprobeError
+from mechprobe.storage.old_results import result_2, result_3
 
 VERSION_COLUMN = "format_version"
 
@@ -45,21 +45,6 @@ def _only_adds(content: _Content) -> _Content:
     return content
 
 
-def _result_2(result: Any) -> Any:
-    """Version 1 always held bits, at positions that ran up to the prompt's last token."""
-    last = int(result.position.max())
-    two_sided = result.attrs.get("kind") == "difference"
-    metric = {"name": "bits", "unit": "bits", "title": "V-information", "two_sided": two_sided}
-    if "attention" in result:
-        # A saved selection may lack the last positions. They show as keys that get no weight.
-        attended = result.attention.any(("layer", "head", "position"))
-        unreached = attended.isel(key=slice(None, None, -1)).argmax("key")
-        last += int((result.attention_length - result.sizes["key"] + unreached).min())
-        queries = result.attention_length - 1 - (last - result.position)
-        result = result.assign(attention_query=queries.transpose("shown", "position").variable)
-    return result.assign_attrs(format_version=2, metric=json.dumps(metric), last_position=last)
-
-
 def _activations_2(record: dict[str, Any]) -> dict[str, Any]:
     """In version 1, the positions were the last tokens of every prompt."""
     back = range(-len(record["positions"]), 0)
@@ -69,7 +54,7 @@ def _activations_2(record: dict[str, Any]) -> dict[str, Any]:
     return record | added | {"attributes": attributes}
 
 
-RESULT = Format("result", (_result_2,))
+RESULT = Format("result", (result_2, result_3))
 CELLS = Format("cells table")
 SWEEP_TABLE = Format("sweep table")
 REPLIES = Format("replies table", (_only_adds,))

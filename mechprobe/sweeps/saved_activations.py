@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mechprobe.analyses.estimates import Estimates
-from mechprobe.analyses.probe import Probe
+from mechprobe.analyses.probing.estimates import Estimates
+from mechprobe.analyses.probing.probe import Probe
 from mechprobe.engine.runtime import Runtime
 from mechprobe.errors import MechprobeError
 from mechprobe.results.activations import Activations, load_activations

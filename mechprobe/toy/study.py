@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import pandas as pd
 import torch
 
-from mechprobe.analyses.accuracy import accuracy
+from mechprobe.analyses.behaviour.accuracy import accuracy
 from mechprobe.edits.skip import Skip
 from mechprobe.errors import MechprobeError
 from mechprobe.probes import splits

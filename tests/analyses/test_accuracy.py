@@ -7,7 +7,7 @@ import torch
 from scipy.stats import binomtest
 
 import mechprobe as mp
-from mechprobe.analyses.scores import Accuracy
+from mechprobe.analyses.behaviour.scores import Accuracy
 from mechprobe.cli import main
 from mechprobe.edits.edit import apply_edits
 from mechprobe.engine.decode import decode, reply_text

@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 
 import mechprobe as mp
-from mechprobe.analyses.judging import judge
+from mechprobe.analyses.behaviour.judging import judge
 from tests import oracle
 
 CLOZE = "Toyota Camry is developed by"

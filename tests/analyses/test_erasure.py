@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import mechprobe as mp
-from mechprobe.analyses.erasure import _paired, _turned
+from mechprobe.analyses.erasure.erasure import _paired, _turned
 from mechprobe.edits.edit import apply_edits
 from mechprobe.edits.leace import fit_erasers
 from mechprobe.engine.batches import make_batch

@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 import mechprobe as mp
-from mechprobe.analyses.patch import patch
+from mechprobe.analyses.patching.patch import patch
 
 
 def one_cell(model, task, **options):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import mechprobe as mp
-from mechprobe.analyses.patch import patch
+from mechprobe.analyses.patching.patch import patch
 from mechprobe.models.model import Model
 from mechprobe.tasks.task import TokenTask
 from tests import oracle

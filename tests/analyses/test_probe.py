@@ -9,8 +9,8 @@ import xarray as xr
 from sklearn.feature_extraction.text import CountVectorizer
 
 import mechprobe as mp
-from mechprobe.analyses import probe as probing
-from mechprobe.analyses.baselines import bag_of_tokens
+from mechprobe.analyses.probing.controls import bag_of_tokens
+from mechprobe.analyses.probing.probe import probe as probing
 from mechprobe.results.store import save_cells
 
 MEASURES = ["bits", "low", "high", "accuracy", "p_value"]

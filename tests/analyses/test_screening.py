@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import mechprobe as mp
-from mechprobe.analyses.patch import patch
+from mechprobe.analyses.patching.patch import patch
 from tests.analyses.patch_oracle import answer_tokens, run
 
 SITES = ["resid_pre", "attn_out", "mlp_out", "resid_post"]

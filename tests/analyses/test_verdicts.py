@@ -6,7 +6,7 @@ import torch
 
 import mechprobe as mp
 from mechprobe.analyses.patching.verdicts import with_verdicts
-from mechprobe.analyses.probe import Probe
+from mechprobe.analyses.probing.probe import Probe
 from mechprobe.analyses.study import Study
 from mechprobe.engine.runtime import Runtime
 from mechprobe.locations.cells import Cells

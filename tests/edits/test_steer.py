@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import mechprobe as mp
-from mechprobe.analyses.steering import dose_response
+from mechprobe.analyses.behaviour.steering import dose_response
 from mechprobe.edits.steer import Steer
 from mechprobe.plot import doses
 from tests import oracle

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import mechprobe as mp
-from mechprobe.analyses.probe import Probe
+from mechprobe.analyses.probing.probe import Probe
 from mechprobe.edits.adapter import Adapter
 from mechprobe.locations.cells import Cells
 from mechprobe.sweeps import runs, sources

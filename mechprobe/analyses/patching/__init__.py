@@ -1,1 +1,1 @@
-"""The parts of `patch`: pairs, their alignment, the patcher, screening, shares and verdicts."""
+"""Activation patching: does the answer depend on a cell?"""

@@ -7,11 +7,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechprobe.analyses.patching.plan import Numbers, Plan
+from mechprobe.analyses.patching.alignment import Numbers, Plan
+from mechprobe.analyses.patching.recording import Recording, Rows, in_slices
+from mechprobe.analyses.patching.reruns import Reruns
 from mechprobe.analyses.study import Study
 from mechprobe.engine.memory import allocate
-from mechprobe.engine.recording import Recording, Rows, in_slices
-from mechprobe.engine.reruns import Reruns
 from mechprobe.engine.unembedding import Unembedding
 from mechprobe.errors import MechprobeError, within_memory
 from mechprobe.progress import progress_bar

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 import xarray as xr
 
-from mechprobe.analyses.patch import Patch
+from mechprobe.analyses.patching.patch import Patch
 from mechprobe.analyses.patching.patcher import Patcher
 from mechprobe.analyses.patching.shares import LEAST_SHARE, pointwise_shares
 from mechprobe.analyses.study import Study

@@ -35,7 +35,7 @@ async function stateAt(hash) {
   const run = await loadRun(id);
   const indices = Object.entries(run.axes).map(([axis, steps]) => [axis, steps.map(String).indexOf(fields.get(axis))]);
   const head = fields.has("head") ? Number(fields.get("head")) : null;
-  const state = settle(run, fields.get("map"), fields.has("site") && Object.fromEntries(indices), head);
+  const state = settle(run, fields.get("map"), Object.keys(run.axes).some((axis) => axis !== "head" && fields.has(axis)) && Object.fromEntries(indices), head);
   if (number) state.notice = `This address counts runs. Run ${number} may have been another when the link was made.`;
   return state;
 }
@@ -44,9 +44,9 @@ async function stateAt(hash) {
 async function stateIn(id, { run: from, view, cell, chosen, head }) {
   const run = await loadRun(id);
   const old = placeOf(from, cell);
-  const place = { ...run.opening, position: samePosition(from, old.position, run) };
-  for (const axis of ["site", "layer", "head"]) {
-    if (run.axes[axis] && from.axes[axis]) place[axis] = run.axes[axis].indexOf(from.axes[axis][old[axis]]);
+  const place = { ...run.opening };
+  for (const axis of Object.keys(run.axes).filter((axis) => from.axes[axis])) {
+    place[axis] = axis === "position" ? samePosition(from, old.position, run) : run.axes[axis].indexOf(from.axes[axis][old[axis]]);
   }
   const kept = view !== from.views[0] && run.views.some((other) => other.id === view.id);
   return settle(run, kept ? view.id : null, chosen && place, head);

@@ -13,10 +13,8 @@ const cellAt = (run, place) =>
   Object.entries(run.axes).reduce((cell, [axis, steps]) => cell * steps.length + place[axis], 0);
 
 function cellName(run, cell) {
-  const { site, layer, position, head } = placeOf(run, cell);
-  const { axes, positions } = run;
-  const heads = axes.head ? `, head ${axes.head[head]}` : "";
-  return `${axes.site[site]}, layer ${axes.layer[layer]}${heads}, ${positions[position].title}`;
+  const place = placeOf(run, cell);
+  return Object.entries(run.titles).map(([axis, titles]) => titles[place[axis]]).join(", ");
 }
 
 /** What was measured at a cell, as pairs of a title and a text. */
@@ -42,26 +40,26 @@ function cellRows(run, source) {
   const columns = Object.entries(source.columns);
   return columns[0][1].map((_, cell) => {
     const place = placeOf(run, cell);
-    const { token, role } = run.positions[place.position];
+    const along = Object.entries(run.along).map(([name, [axis, steps]]) => [name, steps[place[axis]]]);
     const where = Object.entries(run.axes).map(([axis, steps]) => [axis, steps[place[axis]]]);
     const values = columns.map(([name, column]) => [name, column[cell]]);
-    return Object.fromEntries([...where, ["token", token], ["role", role], ...values]);
+    return Object.fromEntries([...where, ...along, ...values]);
   });
 }
 
 /** The position in `to` that answers to one in `from`, or -1. Questions differ in length. */
 function samePosition(from, index, to) {
   if (index === from.last) return to.last ?? -1;
-  const { token, title } = from.positions[index];
-  const exact = to.positions.findIndex((other) => other.title === title);
-  return exact >= 0 ? exact : to.positions.findIndex((other) => other.token === token);
+  const exact = to.titles.position.indexOf(from.titles.position[index]);
+  return exact >= 0 ? exact : to.along.token[1].indexOf(from.along.token[1][index]);
 }
 
 /** The cell that a key moves to. The panels are stacked, so up and down run on into the next. */
 function cellAfterKey(run, cell, key) {
   const rows = run.panels.flatMap((panel) => panel.cells);
   const perPanel = run.panels[0].rows.length;
-  const order = [...run.axes.layer.keys()].sort((a, b) => run.axes.layer[a] - run.axes.layer[b]);
+  const { places } = run.across;
+  const order = [...places.keys()].sort((a, b) => places[a] - places[b]);
   const step = {
     ArrowLeft: [-1, 0],
     ArrowRight: [1, 0],
@@ -75,6 +73,7 @@ function cellAfterKey(run, cell, key) {
   }[key];
   if (!step) return null;
   const row = rows.findIndex((cells) => cells.includes(cell));
+  if (row < 0) return rows[0][0];
   const column = order.indexOf(rows[row].indexOf(cell)) + step[0];
   return (rows[row + step[1]] ?? rows[row])[order[Math.min(Math.max(column, 0), order.length - 1)]];
 }

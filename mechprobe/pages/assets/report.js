@@ -24,15 +24,11 @@ async function draw() {
   byId("notice").hidden = !notice;
   if (run !== before.run) showText(run);
   if (run !== before.run || width !== before.width) {
-    byId("usage-section").hidden = !run.usage.length;
-    byId("scatter-section").hidden = !run.scatters.length;
-    await showFigures(byId("usage"), curveFigures(run.usage, run.headings, false));
-    await showFigures(byId("scatters"), scatterFigures(run));
+    await showFigures(byId("sections"), run.sections.map((section) => chartSection(section, run.headings)));
   }
   if (view !== before.view || width !== before.width) {
     mapMenu.selectedIndex = run.views.indexOf(view);
     for (const name of document.querySelectorAll(".view-name")) name.textContent = view.title;
-    for (const name of document.querySelectorAll(".control-name")) name.textContent = view.source && `. ${view.title}`;
     byId("explorer").classList.toggle("two", view.maps.length > 1);
     drawn.width = maps.clientWidth;
     await showFigures(maps, mapFigures(run, view));
@@ -55,7 +51,6 @@ function showText(run) {
   });
   if (runMenu) runMenu.selectedIndex = index;
   fillMenu(mapMenu, run.views.map(({ title }) => title), 0);
-  byId("roles").hidden = !run.positions.some(({ role }) => role === "entity");
   byId("map-choice").hidden = run.views.length < 2;
 }
 

@@ -17,12 +17,13 @@ const LABEL_WIDTH = 110;
 
 const hasGaps = (layers) => Math.max(...layers) - Math.min(...layers) >= layers.length;
 
-/** Each layer stands at its own number, so that those left out show as gaps. */
-function layerAxis(field, layers, title) {
+/** Each layer stands at its own number, so that those left out show as gaps. `names` replace the numbers. */
+function layerAxis(field, layers, title, names = []) {
   const domain = [Math.min(...layers) - 0.5, Math.max(...layers) + 0.5];
   const values = layers.toSorted((a, b) => a - b);
   const labels = { labelOverlap: hasGaps(layers) ? "greedy" : "parity", labelSeparation: 4, labelFlush: false };
-  const axis = { title, values, format: "d", grid: false, ...labels };
+  const named = names.length && { labelExpr: "stepNames[datum.value]", labelAngle: -30, labelLimit: LABEL_WIDTH };
+  const axis = { title, values, format: "d", grid: false, ...labels, ...named };
   return { field, type: "quantitative", scale: { domain, nice: false, zero: false }, axis };
 }
 
@@ -53,7 +54,7 @@ function mapData(run, source, map, panel) {
       const value = map.codes ? categories[map.codes[cell]] : source.columns[map.column][cell];
       const share = Math.min(Math.max((value - low) / (high - low), 0), 1);
       const star = map.marks?.[cell] && (isDark(colours[Math.round(share * (colours.length - 1))]) ? "#fff" : "#222");
-      const layer = run.axes.layer[column];
+      const layer = run.across.places[column];
       const place = { cell, layer, from: layer - 0.5, to: layer + 0.5, row: panel.rows[row] };
       return [{ ...place, value: value ?? null, star: star || null, name: cellName(run, cell) }];
     }),
@@ -62,7 +63,7 @@ function mapData(run, source, map, panel) {
 
 /** Some panels of a map, one above another. The signal `chosen` outlines a cell. */
 function mapSpec(run, source, map, panels, width) {
-  const { layer: layers } = run.axes;
+  const { places: layers, title: columnTitle, names } = run.across;
   const { rows, roles, axis: rowTitle } = panels[0];
   const span = Math.max(...layers) - Math.min(...layers) + 1;
   const margin = Math.min(5.6 * Math.max(...rows.map((row) => row.length)), LABEL_WIDTH) + 36;
@@ -75,7 +76,7 @@ function mapSpec(run, source, map, panels, width) {
   const rowColours = rows.map((_, row) => run.roleColours[roles[row]] ?? TEXT);
   const labelColor = { expr: "rowColours[indexof(domain('y'), datum.value)]" };
   const y = { field: "row", type: "nominal", scale: { domain: rows }, axis: { title: rowTitle, labelLimit: LABEL_WIDTH, labelColor } };
-  const box = { x: layerAxis("from", layers, "Layer"), x2: { field: "to" }, y };
+  const box = { x: layerAxis("from", layers, columnTitle, names), x2: { field: "to" }, y };
   const layer = [
     {
       transform: [{ filter: "datum.value !== null" }],
@@ -87,7 +88,7 @@ function mapSpec(run, source, map, panels, width) {
       name: "stars",
       transform: [{ filter: "datum.star" }],
       mark: { type: "point", shape: STAR, filled: true, opacity: 1, size: Math.min(starSize * Math.min(column, step), 9) ** 2, aria: false },
-      encoding: { x: layerAxis("layer", layers, "Layer"), y, fill: { field: "star", type: "nominal", scale: null } },
+      encoding: { x: layerAxis("layer", layers, columnTitle, names), y, fill: { field: "star", type: "nominal", scale: null } },
     },
     {
       name: "outline",
@@ -106,7 +107,7 @@ function mapSpec(run, source, map, panels, width) {
   const note = { text: wrapped(notes.filter(Boolean).join(" "), width - 10) };
   return {
     title: { ...note, color: QUIET, fontSize: 11, fontWeight: "normal", offset: 4 },
-    params: [{ name: "chosen", value: -1 }, { name: "rowColours", value: rowColours }],
+    params: [{ name: "chosen", value: -1 }, { name: "rowColours", value: rowColours }, { name: "stepNames", value: names }],
     resolve: { scale: { y: "shared" } },
     vconcat: panels.map((panel, index) => ({
       title: { text: panel.title, frame: "group", limit: Math.max(column * span, 240) },
@@ -118,12 +119,12 @@ function mapSpec(run, source, map, panels, width) {
   };
 }
 
-const curveRows = ({ layers, series }) =>
-  series.flatMap(({ name, mean, low, high }) =>
-    layers.map((layer, i) => ({ curve: name, layer, value: mean[i], low: low?.[i] ?? null, high: high?.[i] ?? null })),
+const curveRows = ({ series, names }) =>
+  series.flatMap(({ name, x, mean, low, high, faint }, line) =>
+    x.map((at, i) => ({ curve: name, line, faint, at, step: names[at] ?? at, value: mean[i], low: low?.[i] ?? null, high: high?.[i] ?? null })),
   );
 
-/** Curves by layer, on an axis that also holds those of the charts in `beside`. */
+/** Curves, on an axis that also holds those of the charts in `beside`. */
 function curveSpec(chart, beside, width) {
   const ends = beside.flatMap((other) => [
     other.ceiling ?? 0,
@@ -132,14 +133,19 @@ function curveSpec(chart, beside, width) {
   const [low, high] = [Math.min(0, ...ends), Math.max(0, ...ends)];
   const scale = { domain: [low, low === high ? 1 : high], nice: true };
   const y = (field) => ({ field, type: "quantitative", scale, title: chart.y_label });
-  const colours = { domain: chart.series.map(({ name }) => name), range: chart.series.map(({ colour }) => colour) };
+  const keys = new Map(chart.series.map(({ name, colour }) => [name, colour]));
+  const colours = { domain: [...keys.keys()], range: [...keys.values()] };
   const legend = { title: null, orient: "bottom", columns: 2, symbolOpacity: 1, symbolType: "circle" };
-  const shared = { x: layerAxis("layer", chart.layers, chart.x_label), color: { field: "curve", scale: colours, legend } };
-  const apart = hasGaps(chart.layers) || chart.layers.length === 1;
-  const tooltip = [{ field: "curve" }, { field: "layer" }, ...["value", "low", "high"].map((field) => ({ field, format: ".3~r" }))];
+  const steps = [...new Set(chart.series.flatMap(({ x }) => x))];
+  const stepped = chart.scale === "steps";
+  const x = stepped ? layerAxis("at", steps, chart.x_label, chart.names) : { field: "at", type: "quantitative", title: chart.x_label, scale: { type: chart.scale } };
+  const shared = { x, color: { field: "curve", scale: colours, legend }, detail: { field: "line" } };
+  const apart = (stepped && hasGaps(steps)) || steps.length === 1 || chart.names.length > 0;
+  const tooltip = [{ field: "curve" }, { field: "step", title: chart.x_label }, ...["value", "low", "high"].map((field) => ({ field, format: ".3~r" }))];
   const level = (value, strokeDash) => ({ data: { values: [{ value }] }, mark: { type: "rule", color: "#888", strokeDash }, encoding: { y: y("value") } });
   return {
     title: { text: wrapped(chart.title, width - 60), subtitle: chart.ceiling === null ? [] : "Dashed: the most possible" },
+    params: [{ name: "stepNames", value: chart.names }],
     width: width - 64,
     height: 170,
     data: { values: curveRows(chart) },
@@ -147,8 +153,8 @@ function curveSpec(chart, beside, width) {
       level(0, [1, 0]),
       ...(chart.ceiling === null ? [] : [level(chart.ceiling, [4, 3])]),
       { mark: { type: apart ? "rule" : "area", strokeWidth: 3, opacity: apart ? 0.4 : 0.2 }, encoding: { ...shared, y: y("low"), y2: { field: "high" } } },
-      { mark: { type: "line", strokeWidth: 1.5, strokeDash: apart ? [2, 3] : [1, 0] }, encoding: { ...shared, y: y("value") } },
-      { mark: { type: "circle", opacity: 1, size: chart.layers.length > 40 ? 10 : 24 }, encoding: { ...shared, y: y("value"), tooltip } },
+      { mark: { type: "line", strokeWidth: chart.names.length ? 0 : 1.5, strokeDash: apart ? [2, 3] : [1, 0] }, encoding: { ...shared, y: y("value") } },
+      { transform: [{ filter: "!datum.faint" }], mark: { type: "circle", opacity: 1, size: steps.length > 40 ? 10 : 24 }, encoding: { ...shared, y: y("value"), tooltip } },
     ],
   };
 }

@@ -1,4 +1,4 @@
-// The figures of a run: the maps and curves of one view, the erasure test and the predictions.
+// The figures of a run: the maps and curves of one view, and the charts that its analysis brings.
 
 // A figure holds about this many rows of cells, so that it fits a printed page.
 const MOST_ROWS = 60;
@@ -31,26 +31,28 @@ function mapFigures(run, view) {
   });
 }
 
-function curveFigures(charts, headings, shared) {
-  return charts.map((chart) => {
-    const beside = shared ? charts.filter(({ y_label }) => y_label === chart.y_label) : [chart];
-    const spec = (width) => curveSpec(chart, beside, width);
-    return newFigure({ name: `${chart.title}, ${chart.y_label}`, headings, spec, rows: () => curveRows(chart) });
-  });
+function chartFigure(chart, { panels, shared }, headings) {
+  if (!chart.series) {
+    const rows = () => scatterRows(chart).map(({ x, y }) => ({ [chart.x_label]: x, [chart.y_label]: y }));
+    return newFigure({ name: chart.title, headings, spec: (width) => scatterSpec(chart, panels, width), rows });
+  }
+  const beside = shared ? panels.filter(({ y_label }) => y_label === chart.y_label) : [chart];
+  const along = chart.x_label.toLowerCase();
+  const rows = () => curveRows(chart).map(({ curve, step, value, low, high }) => ({ curve, [along]: step, value, low, high }));
+  return newFigure({ name: `${chart.title}, ${chart.y_label}`, headings, spec: (width) => curveSpec(chart, beside, width), rows });
 }
+
+/** Charts under their title and note. `more` follows the title. */
+const chartSection = (section, headings, more = "") =>
+  html(
+    "section",
+    {},
+    html("h2", {}, section.title + more),
+    html("p", { class: "quiet" }, section.note),
+    html("div", { class: section.panels[0].series ? "charts" : "charts wide" }, ...section.panels.map((chart) => chartFigure(chart, section, headings))),
+  );
 
 function viewCurves(run, view) {
-  const { curves, shared } = run.sources[view.source];
-  return curveFigures(curves, headingsOf(run, view), shared);
-}
-
-function scatterFigures(run) {
-  return run.scatters.map((scatter) =>
-    newFigure({
-      name: scatter.title,
-      headings: run.headings,
-      spec: (width) => scatterSpec(scatter, run.scatters, width),
-      rows: () => scatterRows(scatter).map(({ x, y }) => ({ [scatter.x_label]: x, [scatter.y_label]: y })),
-    }),
-  );
+  const { curves } = run.sources[view.source];
+  return curves ? [chartSection(curves, headingsOf(run, view), view.source && `. ${view.title}`)] : [];
 }

@@ -1,0 +1,1 @@
+"""What the model does: its accuracy, its response to steering, and its repair by an adapter."""

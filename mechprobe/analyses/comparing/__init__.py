@@ -1,0 +1,1 @@
+"""One map minus another."""

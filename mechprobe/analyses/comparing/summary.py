@@ -1,0 +1,111 @@
+"""What a difference says: what changed, downstream of the cells that an edit wrote to itself."""
+
+import json
+from dataclasses import replace
+from functools import cached_property
+
+import xarray as xr
+
+from mechprobe.results.cells import Cell, ranked
+from mechprobe.results.reading import Column, cell_axes, columns, passing, score_of, scores
+from mechprobe.results.schema import attribute
+from mechprobe.summaries.phrases import TEST, estimate, number, region
+from mechprobe.summaries.summary import NOT_SHOWN, YES, Answer, Summary
+from mechprobe.text import plural
+
+
+class DifferenceSummary(Summary):
+    analysis = "difference"
+
+    def ask(self) -> list[Answer]:
+        result, best, edited = self.result, self.opening_cell, self.edited
+        downstream = bool(edited.any() and not edited.all())
+        question = "Did it change downstream?" if downstream else "Did it change?"
+        passes = passing(result) & ~edited if downstream else passing(result)
+        details = [
+            f"The map is a difference in {score_of(result).title}: {' minus '.join(self.sides)}."
+        ]
+        if downstream:
+            details.append(
+                f"The edit itself writes to {plural(int(edited.sum()), 'cell')}, in "
+                f"{region(result, edited)}. The largest change there is "
+                f"{self._change(ranked(result, 1, among=edited)[0])}."
+            )
+        if not best.passes:
+            text = (
+                f"No {'other ' if downstream else ''}cell's difference passes {TEST}. That doesn't "
+                "show that the maps are equal."
+            )
+            chance = f"The largest estimate, at {best}, could be chance: {self._change(best)}."
+            return [Answer(question, NOT_SHOWN, text, [chance, *details])]
+        higher, lower = (int((passes & (sign * scores(result) > 0)).sum()) for sign in (1, -1))
+        cells = plural(higher + lower, "cell") + (" downstream" if downstream else "")
+        details.append(
+            f"{cells} {'passes' if higher + lower == 1 else 'pass'} {TEST}, in "
+            f"{region(result, passes)}: {higher:,} above zero and {lower:,} below. The largest of "
+            "many differences tends to read large."
+        )
+        text = f"The maps differ most at {best}: {self._change(best)}."
+        return [Answer(question, YES, text, details)]
+
+    def subject(self) -> list[str]:
+        return [" minus ".join(self.sides)]
+
+    def method(self) -> str:
+        return {"probe": "", "patch": "patching"}.get(name := super().method(), name)
+
+    @property
+    def caveat(self) -> str:
+        by_construction = "The cells that the edit itself writes to differ by construction."
+        return by_construction if self.edited.any() else ""
+
+    @cached_property
+    def sides(self) -> list[str]:
+        """What the two maps are called."""
+        names = self.result.attrs.get("comparison", "").split(" minus ")
+        return names if len(names) == 2 else ["a", "b"]
+
+    @cached_property
+    def columns(self) -> dict[str, Column]:
+        found, score = columns(self.result), score_of(self.result)
+        for name, column in found.items():
+            measure = column.measure
+            if name == score.name:
+                measure = replace(measure, title=f"Difference in {measure.title}")
+            elif name in ("a", "b"):
+                title = f"{score.title}: {self.sides[name == 'b']}"
+                measure = replace(score, title=title, two_sided=False, interval=f"{name}_")
+            elif measure.subtracts:
+                words = measure.title
+                title = f"Change in {words[0].lower() + words[1:] if words[1].islower() else words}"
+                measure = replace(measure, title=title, two_sided=True, centre=0, least=0.1)
+            found[name] = column._replace(measure=measure)
+        return found
+
+    @cached_property
+    def opening_cell(self) -> Cell:
+        return ranked(self.result, 1, among=None if self.edited.all() else ~self.edited)[0]
+
+    @cached_property
+    def edited(self) -> xr.DataArray:
+        """The cells that only one side's edits write to, such as a skipped MLP's."""
+        result, edited = self.result, xr.zeros_like(self.result.low, bool)
+        if not {"site", "layer", "position"} <= set(cell_axes(result)):
+            return edited
+        sides = attribute(result, "sides")
+        edits = [json.loads(side.get("edits", "[]")) for side in sides]
+        for side, own, others in zip(sides, edits, edits[::-1], strict=True):
+            for edit, positions in zip(own, json.loads(side.get("edited", "[]")), strict=False):
+                if edit in others or "site" not in edit:
+                    continue
+                layers = edit.get("layers") or result.layer.values.tolist()
+                at = result.layer >= min(layers) if edit.get("onward") else result.layer.isin(layers)
+                edited |= (result.site == edit["site"]) & at & result.position.isin(positions)
+        return edited & scores(result).notnull()
+
+    def _change(self, cell: Cell) -> str:
+        result = self.result
+        if not {"a", "b"} <= set(result):
+            return estimate(result, cell)
+        a, b = (number(result, float(result[n].sel(cell.where)), signed=False) for n in "ab")
+        return f"{estimate(result, cell)}, from {b} ({self.sides[1]}) to {a} ({self.sides[0]})"

@@ -1,0 +1,1 @@
+"""The erasure test: does the answer suffer when the label is erased?"""

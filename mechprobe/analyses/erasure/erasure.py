@@ -1,0 +1,212 @@
+"""Does the model use what it encodes? Erase it, a layer at a time, and watch the answer."""
+
+import dataclasses
+import itertools
+import math
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mechprobe.edits.erase import Erase
+from mechprobe.edits.leace import Amounts, Eraser, erasing, fit_erasers, split_point
+from mechprobe.edits.selection import Selection
+from mechprobe.engine.batches import Batch, make_batch
+from mechprobe.engine.executor import Binding, Executor, Stream
+from mechprobe.errors import MechprobeError
+from mechprobe.locations.sites import hook_name
+from mechprobe.models.backend import Hooks
+from mechprobe.models.cache import Cache
+from mechprobe.probes.estimate import v_information
+from mechprobe.prompts.answers import answer_ids
+from mechprobe.prompts.encode import Prompts
+from mechprobe.stats.intervals import interval
+from mechprobe.stats.seeds import generator
+from mechprobe.tasks.twins import effective_groups
+
+_DEFAULT_LAYERS = 6
+
+_Answer = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Usage:
+    """The arguments of `results.schema.with_usage`."""
+
+    layers: list[int]
+    measures: dict[str, np.ndarray]
+    erasure: dict[str, Any]
+
+
+def rival_answers(prompts: Prompts, tokenizer: Any, cfg: Any) -> tuple[list[_Answer], list[int]]:
+    """The labels' distinct answers, and which of them is right for each example."""
+    task, answers = prompts.task, [tuple(ids) for ids in answer_ids(prompts, tokenizer, cfg)]
+    by_label: dict[str, _Answer] = {}
+    for example, (label, answer) in enumerate(zip(task.labels, answers, strict=True)):
+        if by_label.setdefault(label, answer) != answer:
+            raise MechprobeError(
+                f'{task.where(example)}: the label "{label}" has another answer in an earlier '
+                "example. Erasure weighs the labels' answers against each other: give each one."
+            )
+    rivals = list(dict.fromkeys(answers))
+    if len(rivals) < 2:
+        raise MechprobeError(
+            f'Every label of "{task.name}" has the same answer, so erasing the label can\'t change '
+            "which is right. Give the labels different answers, or leave erasure out."
+        )
+    for short, long in itertools.permutations(rivals, 2):
+        if long[: len(short)] == short:
+            texts = (repr(tokenizer.decode(answer).strip()) for answer in (short, long))
+            raise MechprobeError(
+                f'In "{task.name}", the answer {" is the start of ".join(texts)}, so it is always '
+                "the likelier. Put another alias first, or end each answer with a full stop."
+            )
+    return rivals, [rivals.index(answer) for answer in answers]
+
+
+@torch.no_grad()
+def measure_usage(executor: Executor, erase: Erase, test: Sequence[int], seed: int) -> Usage:
+    """Erase at each of `erase`'s layers in turn, and score the `test` examples."""
+    task, depth = executor.prompts.task, executor.model.cfg.n_layers
+    rivals, right = rival_answers(executor.prompts, executor.model.tokenizer, executor.model.cfg)
+    spread = np.linspace(0, depth - 1, _DEFAULT_LAYERS).round().astype(int).tolist()
+    layers = list(erase.layers or dict.fromkeys(spread))
+    chains = [range(layer, depth if erase.onward else layer + 1) for layer in layers]
+    fitted = fit_erasers(
+        executor, erase.site, chains, erase.positions, sorted(erase.fitted_on(task))
+    )
+    placebos = [{n: _turned(e, seed, n) for n, e in erasers.items()} for erasers in fitted]
+    signs = torch.from_numpy(generator(seed, "placebo signs").choice([-1.0, 1.0], len(task)))
+
+    # Intact, erased and placebo; then the last token before and after erasure.
+    scores = torch.zeros(len(task), 3, len(layers), len(rivals), dtype=torch.float64)
+    states = torch.zeros(len(task), 2, len(layers), executor.model.cfg.d_model)
+
+    def work(examples: list[int]) -> None:
+        trial = _Trial(
+            executor, erase, make_batch(executor.prompts, examples, left=True), rivals, layers
+        )
+        scores[examples, 0] = trial.run(None, 0)[:, None]
+        states[examples, 0] = torch.stack([trial.last_token[layer] for layer in layers], 1)
+        for n, layer in enumerate(layers):
+            real, placebo = _paired(erase.site, fitted[n], placebos[n], signs)
+            scores[examples, 1, n] = trial.run(real, layer)
+            states[examples, 1, n] = trial.last_token[layer]
+            scores[examples, 2, n] = trial.run(placebo, layer)
+
+    executor.each_batch("Erasing", work, test, scale=2)
+    if not scores.isfinite().all():
+        raise MechprobeError("Under erasure the logits are not finite. Set a wider dtype.")
+    held, rows, groups = task.select(test), list(test), effective_groups(task)[0]
+    groups = groups and [groups[example] for example in rows]
+    log2 = scores.log_softmax(-1)[rows, ..., [right[example] for example in rows]] / math.log(2)
+    intact, erased, placebo = log2.unbind(1)
+    used, used_low, used_high = interval(placebo - erased, groups)
+    read = v_information(states[rows], held.labels, groups=groups, seed=seed)
+    measures = {
+        "encoded": read.bits[0],
+        "encoded_low": read.low[0],
+        "encoded_high": read.high[0],
+        "bits_left": read.bits[1],
+        "effect": (intact - erased).mean(0),
+        "placebo_effect": (intact - placebo).mean(0),
+        "used": used,
+        "used_low": used_low,
+        "used_high": used_high,
+    }
+    erasure = {key: getattr(erase, key) for key in ("site", "positions", "onward", "seed")}
+    erasure |= {"n_layers": depth, "held_out": len(rows), "intact": float(intact.mean())}
+    return Usage(layers, {name: values.numpy() for name, values in measures.items()}, erasure)
+
+
+def _turned(eraser: Eraser, seed: int, layer: int) -> Eraser:
+    """The eraser with random orthonormal directions in place of the label's."""
+    drawn = generator(seed, f"placebo {layer}").normal(size=eraser.directions.mT.shape)
+    directions = torch.linalg.qr(torch.from_numpy(drawn)).Q.mT
+    return dataclasses.replace(eraser, directions=directions.to(eraser.directions))
+
+
+def _paired(
+    site: str,
+    erasers: dict[int, Eraser],
+    placebos: dict[int, Eraser],
+    signs: Float[Tensor, " example"],
+) -> tuple[Binding, Binding]:
+    """An erasure, and a placebo that then moves each token as far as the erasure did.
+
+    The placebo can't measure for itself: it leaves the label in, so in later layers it would find
+    more to remove than the erasure does. The amounts follow the label, so each example gets a
+    random sign. Without it, a lucky direction would help or harm every example alike.
+    """
+    record: deque[Amounts] = deque()
+
+    def measure(eraser: Eraser, x: Stream, batch: Batch) -> Amounts:
+        record.append(eraser.amounts(x, batch))
+        return record[-1]
+
+    def replay(eraser: Eraser, x: Stream, batch: Batch) -> Amounts:
+        amounts = record.popleft()
+        return amounts * signs[batch.examples, None, None].to(amounts)
+
+    return erasing(site, erasers, measure), erasing(site, placebos, replay)
+
+
+class _Trial:
+    """One batch, scored again and again. The first run is intact, and the others start from it."""
+
+    def __init__(
+        self,
+        executor: Executor,
+        erase: Erase,
+        batch: Batch,
+        rivals: list[_Answer],
+        layers: list[int],
+    ) -> None:
+        self.executor, self.site, self.rivals, self.layers = executor, erase.site, rivals, layers
+        self.cache = Cache.empty(len(batch.examples))
+        if cut := split_point(executor, Selection.of(executor.prompts, erase.positions), batch):
+            executor.run(batch.columns(slice(cut)), cache=self.cache)
+        self.prompt = batch.columns(slice(cut, None))
+        self.entering: dict[tuple[_Answer, int], Stream] = {}
+        self.last_token: dict[int, Float[Tensor, "batch d_model"]] = {}
+
+    def run(self, binding: Binding | None, start: int) -> Float[Tensor, "batch rival"]:
+        """Each whole answer's log-probability, under a change that begins at layer `start`."""
+        under = self.executor if binding is None else self.executor.under(binding)
+
+        def keep_last(layer: int, x: Stream, hook: Any) -> None:
+            self.last_token[layer] = x[:, -1].to("cpu", torch.float32, copy=True)
+
+        def keep_entering(key: tuple[_Answer, int], x: Stream, hook: Any) -> None:
+            self.entering[key] = x.clone()
+
+        def forward(part: _Answer, batch: Batch, cache: Cache, watchers: Hooks = ()) -> Stream:
+            if binding is None:
+                watchers = [*watchers] + [
+                    (hook_name("resid_post", layer - 1), partial(keep_entering, (part, layer)))
+                    for layer in self.layers
+                    if layer
+                ]
+            entering = (start, self.entering[part, start]) if start else None
+            return under.run(batch, watchers, entering=entering, cache=cache)
+
+        cache, size = self.cache.fork(), len(self.prompt.examples)
+        watchers = [(hook_name(self.site, n), partial(keep_last, n)) for n in self.layers]
+        last = self.prompt.last
+        first = under.logits(forward((), self.prompt, cache, watchers), self.prompt, last)
+        totals = first.log_softmax(-1)[:, [answer[0] for answer in self.rivals]].cpu().double()
+        for r, answer in enumerate(self.rivals):
+            if len(answer) > 1:
+                batch = self.prompt.then(torch.tensor([answer[:-1]] * size))
+                logits = under.logits(forward(answer, batch, cache.fork()), batch, batch.mask)
+                following = torch.tensor(answer[1:] * size, device=logits.device)[:, None]
+                totals[:, r] += (
+                    logits.log_softmax(-1).gather(1, following).view(size, -1).sum(1).cpu()
+                )
+        return totals

@@ -1,0 +1,1 @@
+"""The logit lens, and what each component adds directly to the answer."""

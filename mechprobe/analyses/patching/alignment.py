@@ -1,0 +1,178 @@
+"""The plan of a patching map: each pair's tokens at each position, and the work. No weights."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from mechprobe.analyses.patching.pairs import Pairs
+from mechprobe.analyses.patching.recording import STREAM, Text, needs_whole_passes, recorded_bytes
+from mechprobe.analyses.patching.swaps import Swaps
+from mechprobe.analyses.study import Setup
+from mechprobe.errors import MechprobeError
+from mechprobe.locations.positions import ALL, Positions, each_position, format_positions
+from mechprobe.prompts.positions import Located, locate
+
+Numbers = Int[Tensor, " number"]
+# Whether all positions are patched as one; or several such sets, by name.
+Together = bool | Mapping[str, Positions]
+
+
+class Plan:
+    """Cells go by their number in the flattened map.
+
+    A position is made of *stretches* of tokens: one, or with `together` several. `starts` and
+    `sources` are their first tokens in the recipient and the donor. A stretch has a width of 0 in a
+    pair that is left out of its position.
+    """
+
+    def __init__(self, setup: Setup, pairs: Pairs, together: Together) -> None:
+        self.setup, self.pairs = setup, pairs
+        self.located, ranges = _located(setup, together)
+        axes = (setup.sites, setup.layers, self.located.numbers, setup.heads)
+        self.shape = tuple(len(axis) for axis in axes if axis is not None)
+        self.size = math.prod(self.shape)
+        own, donated = ranges[pairs.recipients], ranges[pairs.donors]
+        self.starts, self.sources, widths = own[..., 0], donated[..., 0], own.diff()[..., 0]
+        self.aligned: Bool[Tensor, "pair position"] = (widths == donated.diff()[..., 0]).all(2)
+        self.widths: Int[Tensor, "pair position stretch"] = widths * self.aligned[..., None]
+        if not self.aligned.any():
+            raise MechprobeError(
+                f'Task "{setup.task.name}": in no pair do both prompts have as many tokens at '
+                f"{format_positions(setup.positions)}, so there is nothing to patch. Choose one "
+                "token, such as a span's :last or the prompt's last."
+            )
+        shared = [each.shared for each in pairs.contrasts]
+        self.donors = list(map(Text, pairs.donors, shared))
+        self.recipients = list(map(Text, pairs.recipients, shared))
+        self.rivals = torch.tensor([(each.first, each.second) for each in pairs.contrasts])
+        lengths, more = torch.tensor(setup.prompts.lengths), torch.tensor(list(map(len, shared)))
+        self.lengths = lengths[pairs.recipients] + more
+        self.donor_lengths = lengths[pairs.donors] + more
+        ids = setup.prompts.input_ids
+        self.common = torch.tensor(
+            [_common(ids[d], ids[r]) for d, r in zip(pairs.donors, pairs.recipients, strict=True)]
+        )
+        self.windows = torch.maximum(
+            self.lengths - self.starts.amin((1, 2)), self.donor_lengths - self.sources.amin((1, 2))
+        )
+        self.whole = needs_whole_passes(setup.cfg, all(e.accepts_padding for e in setup.edits))
+
+    def unravel(self, cells: Numbers) -> tuple[Numbers, ...]:
+        """Each cell's site and position by their places in the map, and its layer and head."""
+        site, layer, position, head = torch.unravel_index(cells, (*self.shape, 1)[:4])
+        return site, torch.tensor(self.setup.layers)[layer], position, head
+
+    def swaps(self, pairs: Numbers, cells: Numbers, donors: Numbers) -> Swaps:
+        """What patching each cell in each pair replaces. Rows run through the cells first."""
+        site, layer, position, head = self.unravel(cells)
+        widths = self.widths[pairs][:, position].flatten()
+        owner = torch.repeat_interleave(widths)
+        step = torch.arange(len(owner)) - (widths.cumsum(0) - widths)[owner]
+        place, cell, part = torch.unravel_index(
+            owner, (len(pairs), len(cells), self.widths.shape[2])
+        )
+        pair = pairs[place]
+        stretch = pair, position[cell], part
+        return Swaps(
+            row=place * len(cells) + cell,
+            site=site[cell],
+            layer=layer[cell],
+            head=head[cell],
+            token=self.starts[stretch] + step - self.lengths[pair],
+            donor=donors[place],
+            source=self.sources[stretch] + step - self.donor_lengths[pair],
+        )
+
+    def differing(self) -> Bool[Tensor, " cell"]:
+        """The cells at tokens that differ between the two prompts of some pair."""
+        ids = self.setup.prompts.input_ids
+        differs = torch.zeros(self.widths[0].numel(), dtype=torch.bool)
+        for pair, (d, r) in enumerate(zip(self.pairs.donors, self.pairs.recipients, strict=True)):
+            stretches = (
+                x[pair].flatten().tolist() for x in (self.sources, self.starts, self.widths)
+            )
+            differs |= torch.tensor(
+                [ids[d][a : a + n] != ids[r][b : b + n] for a, b, n in zip(*stretches, strict=True)]
+            )
+        return differs.view_as(self.widths[0]).any(1)[self.unravel(torch.arange(self.size))[2]]
+
+    def tokens(self, pairs: Numbers, cells: Numbers) -> Float[Tensor, "pair cell"]:
+        """The work of patching each cell exactly, in tokens through the whole model."""
+        lengths, starts = self.lengths[pairs, None, None], self.starts[pairs]
+        runs = self.widths[pairs] > 0
+        if not self.setup.edits:
+            common = self.common[pairs, None, None]
+            alike = starts == self.sources[pairs]
+            runs &= ~alike | (starts + self.widths[pairs] > common)
+            starts = starts.maximum(common * alike)
+        tokens = (runs * (lengths if self.whole else lengths - starts)).amax(2)
+        site, layer, position, _ = self.unravel(cells)
+        after = torch.tensor([name == STREAM for name in self.setup.sites])[site]
+        return tokens[:, position] * (
+            1 - (layer + after) / self.setup.cfg.n_layers * (not self.whole)
+        )
+
+    def total_tokens(self, cells: Numbers) -> float:
+        """That work over all pairs."""
+        some = torch.arange(len(self.pairs)).split(max(1, 2**20 // max(1, len(cells))))
+        return sum(float(self.tokens(pairs, cells).sum()) for pairs in some)
+
+    def texts(self, pairs: slice) -> list[Text]:
+        """What must be recorded for these pairs."""
+        return list(dict.fromkeys([*self.recipients[pairs], *self.donors[pairs]]))
+
+    def recorded_tokens(self, pairs: slice) -> int:
+        """The tokens in those texts."""
+        ids = self.setup.prompts.input_ids
+        return sum(len(ids[example]) + len(shared) for example, shared in self.texts(pairs))
+
+    @property
+    def text_bytes(self) -> int:
+        """At most what the recording of one text takes."""
+        longest = int(max(self.lengths.max(), self.donor_lengths.max()))
+        sites, layers = self.shape[:2]
+        return recorded_bytes(self.setup.cfg, sites, layers, longest, int(self.windows.max()))
+
+    def notes(self) -> list[str]:
+        """What the reader must know of the pairs."""
+        left = zip(self.located.tokens, (~self.aligned).sum(0).tolist(), strict=True)
+        counts = ", ".join(f'{count:,} at "{token}"' for token, count in left if count)
+        note = (
+            f"Of {len(self.pairs):,} pairs, some are left out where their prompts have different "
+            f"numbers of tokens: {counts}."
+        )
+        return [*self.pairs.notes, *([note] if counts else [])]
+
+
+def _located(
+    setup: Setup, together: Together
+) -> tuple[Located, Int[Tensor, "example position stretch 2"]]:
+    """The map's positions, and the stretches that they are made of."""
+    if not together:
+        return setup.located, setup.located.ranges[:, :, None]
+    whole = {format_positions(setup.positions): setup.positions}
+    sets = together if isinstance(together, Mapping) else whole
+    found = [_stretches(setup, positions) for positions in sets.values()]
+    # A set with fewer stretches is filled up with empty ones, where its first begins.
+    ranges = torch.stack([own[:, :1, :1] for own in found], 1)
+    ranges = ranges.repeat(1, 1, max(own.shape[1] for own in found), 2)
+    for position, own in enumerate(found):
+        ranges[:, position, : own.shape[1]] = own
+    stop = ranges[..., 1].amax(2)
+    latest, count = torch.stack([stop - 1, stop], -1), len(sets)
+    return Located(list(range(count)), list(sets), ["span"] * count, latest, last=-1), ranges
+
+
+def _stretches(setup: Setup, positions: Positions) -> Int[Tensor, "example stretch 2"]:
+    if ALL not in each_position(positions):
+        return locate(setup.prompts, positions).ranges
+    ends = torch.tensor(setup.prompts.lengths)[:, None]
+    return torch.stack([0 * ends, ends], -1)  # Only the two prompts of a pair need be as long.
+
+
+def _common(one: Sequence[int], other: Sequence[int]) -> int:
+    unequal = (index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(unequal, min(len(one), len(other)))

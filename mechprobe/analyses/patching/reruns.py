@@ -1,0 +1,217 @@
+"""Running a recorded prompt again with some activations swapped: exactly, or to first order.
+
+Nothing before a swap's layer or token can change, so a row runs from there on, over its own
+recorded keys and values. Those are only ever read, so no patch can reach another row.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from mechprobe.analyses.patching.recording import STREAM, Activation, Recording, Rows, in_slices
+from mechprobe.analyses.patching.swaps import Swaps
+from mechprobe.engine.executor import Stream
+from mechprobe.engine.unembedding import Rivals, Unembedding
+from mechprobe.locations.sites import hook_name
+
+# Two prompts that begin alike, but run in different batches, agree to about this share.
+_ROUNDING = 1e-5
+# A call to the model costs about as much as this share of a full batch.
+_CALL = 1 / 16
+_SWAPS_AT_ONCE = 4096
+
+
+@dataclass(frozen=True)
+class Reruns:
+    """Rows to run. Each has a `recipient` text, its `rivals`, and its entries in `swaps`.
+
+    A row's donor has the same tokens as its recipient up to the column `differs_at`. `memory` is
+    the bytes that a batch may take, and `done` is told of the rows that are finished.
+    """
+
+    recording: Recording
+    unembedding: Unembedding
+    recipient: Rows
+    rivals: Rivals
+    differs_at: Rows
+    swaps: Swaps
+    memory: float
+    done: Callable[[Rows], None]
+
+    @torch.no_grad()
+    def exact(self, before: Float[Tensor, " row"]) -> Float[Tensor, " row"]:
+        """Each row's logit difference, less what it was `before`."""
+        recording, swaps, count = self.recording, self.swaps, len(self.recipient)
+        depth, lengths = recording.cfg.n_layers, recording.lengths[self.recipient]
+        live = swaps.take(self.matter())
+        is_stream = torch.tensor([site == STREAM for site in recording.sites])
+        tokens = torch.zeros_like(lengths).scatter_reduce(0, live.row, -live.token, "amax")
+        first = torch.full_like(lengths, depth)
+        first = first.scatter_reduce(0, live.row, live.layer + is_stream[live.site], "amin")
+        if recording.whole:
+            tokens, first = lengths * (tokens > 0), torch.zeros_like(first)
+        changes = torch.zeros(count)
+        self.done((tokens == 0).nonzero()[:, 0])
+        order = (first - tokens * (depth + 1)).argsort(stable=True)[: int((tokens > 0).sum())]
+        # An entry that changes nothing itself still undoes what an earlier one would do there.
+        swaps = swaps.take(swaps.layer + is_stream[swaps.site] >= first[swaps.row])
+
+        def work(part: slice) -> None:
+            rows = order[part][first[order[part]].argsort(stable=True)]
+            width, texts = int(tokens[rows].max()), self.recipient[rows]
+            final = self._run(texts, width, first[rows], _of_rows(swaps, rows, count, width))
+            after = self.unembedding.difference(final, recording.batch(texts, 1), self.rivals[rows])
+            changes[rows] = after - before[rows]
+            self.done(rows)
+
+        def size(start: int) -> int:
+            rows = order[start:]
+            return self._fitting(lengths[rows], tokens[rows], 1 - first[rows] / depth, 1)
+
+        in_slices(len(order), size, work)
+        return changes
+
+    def first_order(self) -> Float[Tensor, " swap"]:
+        """Each swap's effect on its row, as the gradient times the change in the activation.
+
+        It is NaN where an edit cuts the gradient off.
+        """
+        recording, count = self.recording, len(self.recipient)
+        lengths, live = recording.lengths[self.recipient], self.matter()
+        swaps = self.swaps.take(live)
+        tokens = torch.zeros_like(lengths).scatter_reduce(0, swaps.row, -swaps.token, "amax")
+        tokens = lengths * (tokens > 0) if recording.whole else tokens
+        self.done((tokens == 0).nonzero()[:, 0])
+        order = (-tokens).argsort(stable=True)[: int((tokens > 0).sum())]
+        effects, numbers = torch.zeros(len(live)), live.nonzero()[:, 0]
+
+        def work(part: slice) -> None:
+            rows = order[part]
+            width, texts = int(tokens[rows].max()), self.recipient[rows]
+            gradients = self._gradients(texts, width, self.rivals[rows])
+            own = numbers[torch.isin(swaps.row, rows)]
+            for point, entries in _of_rows(swaps, rows, count, width).by_point(recording):
+                if (gradient := gradients[point.site, point.layer]) is None:
+                    effects[own[entries]] = torch.nan
+                    continue
+                change = point.donated().float() - point.own(texts).float()
+                effects[own[entries]] = (
+                    (point.read(gradient, point.swaps.row) * change).sum(1).cpu()
+                )
+            self.done(rows)
+
+        def size(start: int) -> int:
+            rows, depth = order[start:], recording.cfg.n_layers
+            return self._fitting(lengths[rows], tokens[rows], torch.ones(len(rows)), depth)
+
+        in_slices(len(order), size, work)
+        return effects
+
+    def matter(self) -> Bool[Tensor, " swap"]:
+        """The swaps that change an activation, at a place from which the answer can be reached."""
+        recording, swaps = self.recording, self.swaps
+        matter = torch.ones_like(swaps.row, dtype=torch.bool)
+        early = swaps.token < self.differs_at[swaps.row]
+        lengths = recording.lengths
+        early &= swaps.token + lengths[self.recipient[swaps.row]] == (
+            swaps.source + lengths[swaps.donor]
+        )
+        # An edit may treat equal tokens differently in two examples, and so may a user's hook.
+        edited = bool(recording.executor.bindings) or recording.whole
+        for point, entries in swaps.by_point(recording):
+            for some in torch.arange(len(entries)).split(_SWAPS_AT_ONCE):
+                part, at = point._replace(swaps=point.swaps.take(some)), entries[some]
+                own = part.own(self.recipient)
+                change = (part.donated() - own).abs().amax(1).cpu()
+                rounding = _ROUNDING * own.abs().amax(1).cpu() if edited else torch.inf
+                matter[at] = ~(change <= torch.where(early[at], rounding, 0))
+            ends = point.layer == recording.cfg.n_layers - 1 and point.site != "resid_pre"
+            if ends and not recording.whole:
+                matter[entries] &= point.swaps.token == -1
+        return matter
+
+    def _run(self, texts: Rows, width: int, first: Rows, swaps: Swaps) -> Float[Tensor, "row d"]:
+        """The last token's final stream. Rows are in the order of their `first` layers.
+
+        Each joins the batch at that layer, so that all of a map's layers share one pass.
+        """
+        recording = self.recording
+        executor, batch = recording.executor, recording.batch(texts, width)
+        points = {(point.site, point.layer): point for point, _ in swaps.by_point(recording)}
+        if recording.whole:
+            return executor.run(batch, [(hook_name(*at), p.write) for at, p in points.items()])[
+                :, -1
+            ]
+        joined: list[Stream] = []
+        for layer in range(int(first[0]), recording.cfg.n_layers + 1):
+            if (joining := first == layer).any():
+                joined.append(recording.values[STREAM, layer - 1][texts[joining], -width:])
+            stream = torch.cat(joined)
+            if point := points.pop((STREAM, layer - 1), None):
+                stream = point.write(stream)
+            if layer < recording.cfg.n_layers:
+                inside = [(site, layer) for site in recording.sites if site != STREAM]
+                stream = executor.run(
+                    batch.rows(list(range(len(stream)))),
+                    [(hook_name(*at), points[at].write) for at in inside if at in points],
+                    entering=(layer, stream),
+                    stop=layer + 1,
+                    cache=recording.cache(texts[: len(stream)], width, [layer]),
+                )
+            joined = [stream]
+        return stream[:, -1]
+
+    @torch.enable_grad()
+    def _gradients(
+        self, texts: Rows, width: int, rivals: Rivals
+    ) -> dict[tuple[str, int], Activation | None]:
+        recording, first = self.recording, min(self.recording.layers)
+        batch, nudges = recording.batch(texts, width), {}
+
+        def nudge(at: tuple[str, int], x: Activation, hook: Any) -> Activation:
+            nudges[at] = torch.zeros_like(x, requires_grad=True)
+            return x + nudges[at]
+
+        places = [(site, layer) for site in recording.sites for layer in recording.layers]
+        hooks = [(hook_name(*at), partial(nudge, at)) for at in places]
+        if recording.whole:
+            stream = recording.executor.run(batch, hooks)
+        else:
+            entering = first, recording.values[STREAM, first - 1][texts, -width:]
+            cache = recording.cache(texts, width, range(first, recording.cfg.n_layers))
+            stream = recording.executor.run(batch, hooks, entering=entering, cache=cache)
+        total = self.unembedding.difference(stream[:, -1], batch, rivals).sum()
+        found = torch.autograd.grad(total, list(nudges.values()), allow_unused=True)
+        return dict(zip(nudges, found, strict=True))
+
+    def _fitting(
+        self, lengths: Rows, tokens: Rows, depths: Float[Tensor, " row"], layers_held: int
+    ) -> int:
+        """How many of these rows go in one batch. The first has the most `tokens` to run.
+
+        The others start as early as it does, which must cost less than another call would.
+        """
+        cfg, batching = self.recording.cfg, self.recording.executor.batching
+        width = int(tokens[0])
+        most = batching.size or max(1, 2 * batching.tokens // width)
+        lengths, tokens, depths = lengths[:most], tokens[:most], depths[:most]
+        keys = lengths.cummax(0).values * torch.arange(1, len(lengths) + 1)
+        per_key = cfg.n_heads * (8 * cfg.d_head + 4 * width)
+        per_row = width * (16 * cfg.d_model + 6 * (cfg.d_mlp or 0))
+        numbers = keys * per_key + per_row * torch.arange(1, len(lengths) + 1)
+        fits = (lengths >= width) & (4 * layers_held * numbers <= self.memory)
+        fits &= ((width - tokens) * depths).cumsum(0) <= _CALL * batching.tokens
+        fits &= (keys <= 2 * batching.keys) | (batching.size is not None)
+        return int(fits.cumprod(0).sum())
+
+
+def _of_rows(swaps: Swaps, rows: Int[Tensor, " batch"], count: int, width: int) -> Swaps:
+    """The swaps of these rows in their last `width` tokens, with rows numbered as in the batch."""
+    place = torch.full((count,), -1).index_put((rows,), torch.arange(len(rows)))
+    swaps = swaps._replace(row=place[swaps.row])
+    return swaps.take((swaps.row >= 0) & (swaps.token >= -width))

@@ -1,0 +1,166 @@
+"""What patching says: is it used?"""
+
+from functools import cached_property
+
+import numpy as np
+import xarray as xr
+
+from mechprobe.locations.sites import STREAMS
+from mechprobe.results.cells import Cell, ranked
+from mechprobe.results.measures import USED_SHARE
+from mechprobe.results.reading import Column, cell_axes, columns, passing, scores
+from mechprobe.summaries.figures import Charts, Maps
+from mechprobe.summaries.phrases import TEST, along, count_passing, estimate, layers_of, steps_of
+from mechprobe.summaries.summary import (
+    HELD,
+    MORE,
+    NOT_SHOWN,
+    NOT_TESTED,
+    UNCLEAR,
+    USED,
+    YES,
+    Answer,
+    Summary,
+)
+from mechprobe.text import joined, plural
+
+_MOST_NAMED = 3
+
+
+class PatchSummary(Summary):
+    analysis = "patch"
+    limit = (
+        "Patching one cell at a time misses paths that back each other up, and small effects that "
+        "add up."
+    )
+
+    def ask(self) -> list[Answer]:
+        return [
+            self.use(),
+            Answer(HELD, NOT_TESTED, "To test it beside use, run mechprobe probe --patch."),
+            Answer(MORE, NOT_TESTED, "To test it, run mechprobe probe --controls."),
+        ]
+
+    def use(self) -> Answer:
+        """Where the answer depends on an activation."""
+        result, used, leading = self.result, self.used, self.leading
+        if not self.distinguishes:
+            text = (
+                "The model doesn't tell the pairs apart: swapping the whole prompt isn't shown to "
+                "move its answer, so there are no shares or verdicts. Check it with mechprobe "
+                "accuracy."
+            )
+            return Answer(USED, UNCLEAR, text, self._total())
+        details = [*self._total(), f"Under patching, {count_passing(result)} {TEST}."]
+        if not leading:
+            text = f"No cell both passes {TEST} and has a share of {USED_SHARE:.0%}. {self.limit}"
+            return Answer(USED, NOT_SHOWN, text, details)
+
+        cells = f"{int(used.sum()):,} of {plural(int(scores(result).count()), 'cell')}"
+        text, first = f"The answer depends on {cells}, at {steps_of(result, used)}.", leading[0]
+        if first.where["site"] in STREAMS:
+            text = " ".join([text, *self._streams()])
+        else:
+            text += f" Patching moves it most at {self._shares(leading)}."
+            details += self._streams()
+        details.append(f"Patching {first} moves the {self._metric} by {estimate(result, first)}.")
+        if count := int((against := used & (result.share < 0)).sum()):
+            details.append(
+                f"{plural(count, 'cell')} {'works' if count == 1 else 'work'} against the answer: "
+                f"{self._shares(ranked(result, _MOST_NAMED, among=against))}."
+            )
+        return Answer(USED, YES, text, details)
+
+    def figures(self) -> dict[str, Maps | Charts]:
+        if "share" not in self.columns:
+            return super().figures()
+        return {"shares": Maps(self.columns["share"].measure.label, {"": "share"})} | super().figures()
+
+    def marks(self, column: str) -> tuple[xr.DataArray, str] | None:
+        if column != "share":
+            return super().marks(column)
+        means = f"is used: it passes the test, with a share of at least {USED_SHARE:.0%} either way"
+        return self.used, means
+
+    def method(self) -> str:
+        return "patching"
+
+    @property
+    def caveat(self) -> str:
+        return self.limit if self.distinguishes else self.use().text
+
+    @property
+    def distinguishes(self) -> bool:
+        """Whether the model tells the pairs apart. If not, a share is a ratio of noise to noise."""
+        return bool(self.result.attrs.get("distinguishes", True))
+
+    @cached_property
+    def columns(self) -> dict[str, Column]:
+        found = columns(self.result).items()
+        return {n: column for n, column in found if self.distinguishes or not n.startswith("share")}
+
+    @cached_property
+    def used(self) -> xr.DataArray:
+        """The cells that pass the whole-map test, with a share that is large enough to matter."""
+        used = passing(self.result) & (abs(self.result.share) >= USED_SHARE) & self.distinguishes
+        return used.transpose(*cell_axes(self.result))
+
+    @cached_property
+    def leading(self) -> list[Cell]:
+        """The used components with the largest shares, or else where the stream first has half.
+
+        The stream's share reaches 100% at the last layer and token in any model, which tells nothing.
+        """
+        result, used, size = self.result, self.used, abs(self.result.share)
+        if (components := used & ~result.site.isin(STREAMS)).any():
+            return ranked(result, _MOST_NAMED, among=components)
+        if not used.any():
+            return []
+        half = used & (size >= size.where(used).max() / 2)
+        return ranked(result, 1, among=half & (result.layer == result.layer.where(half).min()))
+
+    @cached_property
+    def opening_cell(self) -> Cell:
+        return (self.leading or ranked(self.result, 1))[0]
+
+    @property
+    def _metric(self) -> str:
+        return self.score.title.removeprefix("Change in ")
+
+    def _shares(self, cells: list[Cell]) -> str:
+        """Cells with their shares. The position is left out where all used cells have the same."""
+        several = along(self.used, "position").sum() > 1
+        named = []
+        for cell in cells:
+            place = f" at {cell.words['position']}" if several else ""
+            share = f"{float(self.result.share.sel(cell.where)):z.0%}"
+            named.append(f"{cell.component}{place} ({share if named else f'a share of {share}'})")
+        return joined(named)
+
+    def _streams(self) -> list[str]:
+        """Where the residual stream carries the answer, at the positions with the largest shares."""
+        result, lines = self.result, []
+        for site in (site for site in result.site.values.tolist() if site in STREAMS):
+            here = self.used & (result.site == site)
+            peaks = abs(result.share).where(here, 0).max(set(here.dims) - {"position"}).values
+            parts = [
+                f"at {steps_of(result, row)} in {layers_of(row)} (a share of up to {peaks[at]:.0%})"
+                for at in sorted(np.argsort(-peaks, kind="stable")[:_MOST_NAMED])
+                if (row := here & (result.position == result.position.values[at])).any()
+            ]
+            lines += [f"{site} is used {joined(parts)}."] if parts else []
+        return lines
+
+    def _total(self) -> list[str]:
+        result = self.result
+        if "total" in result:
+            total, pairs = float(result.total.mean()), int(result.total.count())
+        elif "patch_total" in result.attrs:
+            total, pairs = result.attrs["patch_total"], int(result.attrs["patch_pairs"])
+        else:
+            return []
+        change = f"{total:+z.2f} {self.score.unit}".strip()
+        return [
+            f"Swapping the whole prompt moves the {self._metric} by {change}, on average over "
+            f"{plural(pairs, 'pair')}. That is a share of 100%."
+        ]

@@ -1,0 +1,146 @@
+"""Controls: would the same bits be read with no real label, no training, or no model?"""
+
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from jaxtyping import Float
+from torch import Tensor
+
+from mechprobe.analyses.probing.estimates import Estimates
+from mechprobe.arguments import choose
+from mechprobe.errors import MechprobeError
+from mechprobe.probes.estimate import Estimate
+from mechprobe.probes.splits import shuffle_labels
+from mechprobe.progress import stage
+from mechprobe.results.schema import attribute, with_attributes, with_controls
+
+RANDOM_WEIGHTS = "random_weights"
+_MAPS = ("shuffled_labels", RANDOM_WEIGHTS, "beyond_tokens")
+_BASELINES = {"bag_of_tokens": bag_of_tokens, "prompt_length": prompt_length}
+CONTROLS = (*_MAPS, *_BASELINES)
+
+
+def as_controls(controls: bool | str | Iterable[str]) -> tuple[str, ...]:
+    """All the controls, none, or those that are named."""
+    if not isinstance(controls, Iterable):
+        return CONTROLS if controls else ()
+    named = [controls] if isinstance(controls, str) else controls
+    chosen = {choose("controls", name, CONTROLS) for name in named}
+    return tuple(name for name in CONTROLS if name in chosen)
+
+
+def add_controls(
+    result: xr.Dataset,
+    own: Estimates,
+    protocol: str,
+    names: Iterable[str],
+    baselines: Mapping[str, Float[np.ndarray, "example k"]],
+    random: Callable[[], Estimates] | None,
+) -> xr.Dataset:
+    """Add the controls that these activations allow. One that fails leaves the map, and says so."""
+    # The paper's probe would hardly learn from counts, and a weak baseline flatters the model.
+    strong = "calibrated" if protocol.startswith("paper") else protocol
+    ids = own.held(own.acts.input_ids) if any(own.acts.input_ids) else None
+    maps: dict[str, Callable[[], Estimate]] = {"shuffled_labels": partial(_shuffled, own, protocol)}
+    alone: dict[str, Callable[[], Estimate]] = {}
+    if random is not None:
+        maps[RANDOM_WEIGHTS] = lambda: random().estimate(protocol)
+    if ids is not None:
+        maps["beyond_tokens"] = lambda: own.estimate(strong, baseline=bag_of_tokens(ids))
+        for name, features in _BASELINES.items():
+            alone[name] = partial(_of_text, own, strong, features, ids)
+    maps, alone = ({n: f for n, f in some.items() if n in names} for some in (maps, alone))
+    if baselines:
+        held = {name: values[own.acts.held_out] for name, values in baselines.items()}
+        alone |= {name: partial(own.estimate, strong, x=x) for name, x in held.items()}
+        together = np.concatenate(list(held.values()), 1)
+        maps["beyond_baselines"] = partial(own.estimate, strong, baseline=together)
+
+    failures: list[str] = []
+    result = with_controls(result, _measured(maps, failures), _measured(alone, failures))
+    if ids is None and set(names) - {"shuffled_labels"}:
+        note = "These activations came with no tokens, so the wording may account for any bits."
+        result = with_attributes(result, notes=[note])
+    if not failures:
+        return result
+    warnings = [*attribute(result, "warnings"), *failures]
+    return with_attributes(result, warnings=warnings, incomplete=" ".join(failures))
+
+
+def _shuffled(own: Estimates, protocol: str) -> Estimate:
+    shuffled = shuffle_labels(own.y, own.groups, own.seed, numeric=own.numeric)
+    return own.estimate(protocol, y=shuffled)
+
+
+def _of_text(own: Estimates, protocol: str, features: Callable[[Any], Any], ids: Any) -> Estimate:
+    return own.estimate(protocol, x=features(ids), progress=False)
+
+
+def _measured(
+    controls: Mapping[str, Callable[[], Estimate]], failures: list[str]
+) -> dict[str, dict[str, np.ndarray]]:
+    measured = {}
+    for name, control in controls.items():
+        try:
+            with stage(f"Control {name}"):
+                measured[name] = control().measures()
+        except Exception as error:  # Hours of capture must not go with it, whatever the cause.
+            cause = str(error).strip().partition("\n")[0] or type(error).__name__
+            failures.append(f"The control {name} failed, and is left out: {cause}")
+            logging.getLogger(__name__).warning("%s", failures[-1])
+    return measured
+
+
+# By name: a number or a vector per example, or a function that gives one from a prompt's ids.
+Baselines = Mapping[str, Any]
+
+
+def bag_of_tokens(input_ids: Sequence[Sequence[int]]) -> Float[Tensor, "example vocabulary"]:
+    """How often each prompt holds each token. A token in one prompt alone can teach nothing."""
+    rows = torch.tensor([row for row, ids in enumerate(input_ids) for _ in ids])
+    tokens = torch.tensor([token for ids in input_ids for token in ids])
+    (rows, tokens), counts = torch.stack([rows, tokens]).unique(dim=1, return_counts=True)
+    shared = tokens.bincount()[tokens] > 1
+    vocabulary, columns = tokens[shared].unique(return_inverse=True)
+    bag = torch.zeros(len(input_ids), max(len(vocabulary), 1))
+    bag[rows[shared], columns] = counts[shared].float()
+    return bag
+
+
+def prompt_length(input_ids: Sequence[Sequence[int]]) -> Float[Tensor, "example 1"]:
+    """Each prompt's count of tokens."""
+    return torch.tensor([[float(len(ids))] for ids in input_ids])
+
+
+def own_baselines(
+    baselines: Baselines, input_ids: Sequence[Sequence[int]]
+) -> dict[str, Float[np.ndarray, "example k"]]:
+    """The user's baselines as matrices. A function is called on each prompt's token ids."""
+    matrices = {}
+    for name, given in baselines.items():
+        if callable(given) and not any(input_ids):
+            raise MechprobeError(
+                f'The baseline "{name}" is a function, and these activations have no token ids '
+                "to call it on. Give its values instead."
+            )
+        values = [given(list(ids)) for ids in input_ids] if callable(given) else given
+        try:
+            matrix = np.asarray(values.cpu() if isinstance(values, Tensor) else values, np.float64)
+        except (TypeError, ValueError):
+            matrix = np.empty(())
+        if (
+            matrix.ndim not in (1, 2)
+            or len(matrix) != len(input_ids)
+            or not np.isfinite(matrix).all()
+        ):
+            raise MechprobeError(
+                f'The baseline "{name}" must give each of the {len(input_ids)} examples one finite '
+                "number, or equally many. Give [example] or [example, k], after any dropped rows."
+            )
+        matrices[str(name)] = matrix.reshape(len(matrix), -1)
+    return matrices

@@ -1,0 +1,252 @@
+"""`probe`: is the label held here? An example's score is its held-out bits."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+import xarray as xr
+
+from mechprobe.analyses.analysis import Analysis, Cost
+from mechprobe.analyses.capture import activation_bytes, activations_of, attention_weights
+from mechprobe.analyses.erasure.erasure import measure_usage, rival_answers
+from mechprobe.analyses.patching.verdicts import patch_for_verdicts, with_verdicts
+from mechprobe.analyses.probing.controls import (
+    CONTROLS,
+    RANDOM_WEIGHTS,
+    Baselines,
+    add_controls,
+    as_controls,
+    own_baselines,
+)
+from mechprobe.analyses.probing.estimates import Estimates, probe_targets
+from mechprobe.analyses.study import Edits, Setup, Study
+from mechprobe.arguments import choose
+from mechprobe.edits.edit import held_out
+from mechprobe.edits.erase import Erase
+from mechprobe.engine.runtime import DEFAULT_MEMORY_GB, Runtime
+from mechprobe.errors import MechprobeError
+from mechprobe.locations.cells import Cells
+from mechprobe.locations.positions import Positions, PositionsLike
+from mechprobe.locations.spans import QUESTION
+from mechprobe.models.load import ModelSource, load_model
+from mechprobe.models.untrained import with_random_weights
+from mechprobe.probes.protocols import PROTOCOLS, check_protocol, estimator_name
+from mechprobe.probes.targets import read_targets
+from mechprobe.progress import stage
+from mechprobe.results.activations import Activations
+from mechprobe.results.schema import attribute, with_attributes, with_usage
+from mechprobe.tasks.continuous import check_classes
+from mechprobe.tasks.task import Task
+
+
+def probe(
+    model: ModelSource | Activations,
+    task: Task | None = None,
+    *,
+    protocol: str = "calibrated",
+    sites: str | Iterable[str] | None = None,
+    layers: int | str | Iterable[int] | None = None,
+    positions: PositionsLike = None,
+    edits: Edits = (),
+    template: str | None = None,
+    drop_unmatched: bool = False,
+    controls: bool | Iterable[str] = False,
+    baselines: Baselines | None = None,
+    patch: bool | str = False,
+    max_pairs: int | None = None,
+    usage: Erase | None = None,
+    seed: int = 0,
+    batch_size: int | None = None,
+    memory_gb: float = DEFAULT_MEMORY_GB,
+    progress: bool = False,
+) -> xr.Dataset:
+    """Map how many bits of a task's label or targets each site, layer and position holds.
+
+    Args:
+        model: What `load_model` returns or takes; or activations, with no task.
+        task: One task.
+        protocol: `calibrated`; `calibrated-1`, the first release's; `paper` or `paper-code`.
+        sites: As in `capture`, like `layers`, `positions`, `edits`, `template`, `drop_unmatched`,
+            `batch_size` and `memory_gb`.
+        controls: Add shuffled labels, a bag of tokens, prompt length, the bits beyond that bag
+            and, given a model, random weights. Or name some, such as `["bag_of_tokens"]`.
+        baselines: Your own features, by name: [example] or [example, k], or a function of one
+            prompt's token ids. Each is probed alone, and the map is probed beyond them all.
+        patch: Also patch each cell with its twin's activation, and give it a `verdict`: held,
+            used, both or neither. True screens the cells by gradient; `"exact"` measures them all.
+        max_pairs: Patch at most this many pairs, spread over the groups. The default is 60.
+        usage: Test whether the model uses the label, by erasing it at each of this `Erase`'s
+            layers in turn. Without layers, at six.
+        seed: Fixes the splits, the controls and the placebo. An `Erase` has its own seed too.
+        progress: Show progress on standard error.
+
+    Returns:
+        A dataset with `bits`, `low`, `high`, `accuracy` and `p_value` for each cell. For numeric
+        targets it has `r2` in place of `accuracy`.
+
+    Raises:
+        MechprobeError: The task has too few examples of a label, or a prompt lacks a position.
+
+    Example:
+        mp.probe(model, task, sites="resid_post", positions=["answer", "last"]).bits
+    """
+    cells, runtime = Cells(sites, layers, positions), Runtime(batch_size, memory_gb, progress)
+    analysis = Probe(
+        cells=cells,
+        template=template,
+        drop_unmatched=drop_unmatched,
+        protocol=protocol,
+        controls=controls,
+        baselines=baselines or {},
+        patch=patch,
+        max_pairs=max_pairs,
+        usage=usage,
+        seed=seed,
+    )
+    if isinstance(model, Activations):
+        needs_model = (
+            task,
+            sites,
+            layers,
+            template,
+            usage,
+            patch or None,
+            edits or None,
+            drop_unmatched or None,
+        )
+        if cells.positions not in (None, QUESTION) or any(o is not None for o in needs_model):
+            raise MechprobeError(
+                "Activations are probed as they were captured. Give the task, sites, layers, "
+                "positions, edits and template to capture; patch and usage need a model."
+            )
+        return analysis.of_activations(Estimates(model, analysis.seed, runtime))
+    if task is None:
+        raise MechprobeError("probe needs a task: probe(model, task), or else probe(activations).")
+    return analysis.on(Study(load_model(model), task, edits, analysis, runtime))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Probe(Analysis):
+    """The options of `probe`."""
+
+    protocol: str = "calibrated"
+    controls: bool | Iterable[str] = False
+    baselines: Baselines = dataclasses.field(default_factory=dict)
+    patch: bool | str = False
+    max_pairs: int | None = None
+    usage: Erase | None = None
+
+    reads_activations: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        choose("protocol", self.protocol, PROTOCOLS)
+        vars(self).update(controls=as_controls(self.controls))
+        if not hasattr(self.baselines, "items") or set(self.baselines) & set(CONTROLS):
+            raise MechprobeError(
+                "baselines go by names of your own. Give {name: a value per example}."
+            )
+        if not isinstance(self.patch, str):
+            vars(self).update(patch="screened" if self.patch else "")
+        if self.max_pairs is not None and self._patching is None:
+            raise MechprobeError("max_pairs is for patching. Ask for that too, or leave it out.")
+        if self.usage is not None and not isinstance(self.usage, Erase):
+            raise MechprobeError(f"usage can't be {self.usage!r}. Give an Erase.")
+
+    @property
+    def name(self) -> str:
+        return self.protocol
+
+    @property
+    def _patching(self) -> Analysis | None:
+        return (
+            patch_for_verdicts(self.seed, str(self.patch), self.max_pairs) if self.patch else None
+        )
+
+    def positions_used(self) -> list[Positions]:
+        return [*super().positions_used(), self.usage.positions if self.usage else None]
+
+    def check_model(self, cfg: Any) -> None:
+        super().check_model(cfg)
+        if self.usage is not None:
+            self.usage.check(cfg)
+
+    def check(self, setup: Setup) -> None:
+        super().check(setup)
+        task = setup.task
+        if not task.labels and not setup.targets:
+            raise MechprobeError(
+                f'Task "{task.name}" has no labels, so a probe has nothing to predict. Name a '
+                "column of classes with --label (label=), or of numbers with --target (target=)."
+            )
+        check_protocol(self.protocol, bool(setup.targets))
+        check_classes(task)
+        try:
+            y = probe_targets(task.labels, setup.targets)
+            read_targets(y, setup.groups, bool(setup.targets), setup.is_test)
+        except MechprobeError as error:
+            raise MechprobeError(f'Task "{task.name}": {error}') from None
+        own_baselines(self.baselines, setup.prompts.input_ids)
+        if patching := self._patching:
+            patching.check(setup)
+        if self.usage is not None:
+            self.usage.check_prompts(setup.prompts)
+            rival_answers(setup.prompts, setup.tokenizer, setup.cfg)
+
+    def cost(self, setup: Setup) -> Cost:
+        disk = super().cost(setup).disk + attention_weights(setup)
+        tokens, copies = (
+            sum(setup.prompts.lengths),
+            int(RANDOM_WEIGHTS in as_controls(self.controls)),
+        )
+        erased = 0 if self.usage is None else tokens  # Every prompt runs at least once more.
+        patched = patching.cost(setup) if (patching := self._patching) else Cost()
+        memory = copies * activation_bytes(setup) + patched.memory
+        return Cost(erased + patched.tokens, memory, disk, copies, copies * tokens)
+
+    def inputs(self, setup: Setup) -> dict[str, Any]:
+        values = own_baselines(self.baselines, setup.prompts.input_ids)
+        inputs = Analysis.inputs(dataclasses.replace(self, baselines=values), setup)
+        return inputs | {"estimator": estimator_name(self.protocol)}
+
+    def run(self, study: Study) -> xr.Dataset:
+        result = self.of_activations(self._estimates(study), partial(self._untrained, study))
+        if self.patch:
+            result = with_verdicts(result, study, self.seed, str(self.patch), self.max_pairs)
+        return result if self.usage is None else self._with_usage(result, study, self.usage)
+
+    def of_activations(
+        self, own: Estimates, random: Callable[[], Estimates] | None = None
+    ) -> xr.Dataset:
+        """The map of activations that are at hand. `random` gives those of random weights."""
+        baselines = own_baselines(self.baselines, own.acts.input_ids)
+        result = own.result(self.protocol)
+        return add_controls(
+            result, own, self.protocol, as_controls(self.controls), baselines, random
+        )
+
+    def _estimates(self, study: Study) -> Estimates:
+        return study.once(
+            ("estimates", self.seed),
+            lambda: Estimates(activations_of(study), self.seed, study.runtime),
+        )
+
+    def _untrained(self, study: Study) -> Estimates:
+        name = (RANDOM_WEIGHTS, self.seed)
+        if name not in study.of_model:  # Drawn once, for all the tasks of a sweep.
+            study.of_model[name] = with_random_weights(study.model, self.seed)
+        make = partial(Study, study.of_model[name], study.task, study.edits, self, study.runtime)
+        return self._estimates(study.once(name, make))
+
+    def _with_usage(self, result: xr.Dataset, study: Study, erase: Erase) -> xr.Dataset:
+        test = held_out(study.task, [*study.edits, erase])
+        with stage("Erasure test"):
+            usage = study.once(
+                ("usage", erase, self.seed),
+                lambda: measure_usage(study.executor, erase, test, self.seed),
+            )
+        warnings = [*attribute(result, "warnings"), *erase.warnings(study.model, study.task)]
+        result = with_attributes(result, warnings=list(dict.fromkeys(warnings)))
+        return with_usage(result, **dataclasses.asdict(usage))

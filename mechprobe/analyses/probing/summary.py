@@ -1,0 +1,304 @@
+"""What a probe's map says: is it held, is it more than the text, and is it used?"""
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import xarray as xr
+
+from mechprobe.analyses.erasure.summary import erasure_charts, used_by_erasure
+from mechprobe.analyses.patching.summary import PatchSummary
+from mechprobe.results.cells import Cell, last_index, ranked
+from mechprobe.results.measures import VERDICT
+from mechprobe.results.reading import (
+    Column,
+    columns,
+    control_map,
+    controls,
+    measure_of,
+    part,
+    passing,
+)
+from mechprobe.results.schema import attribute
+from mechprobe.summaries.figures import Charts, Maps, Scatter
+from mechprobe.summaries.phrases import (
+    TEST,
+    along,
+    amount,
+    by_site,
+    count_passing,
+    estimate,
+    fit,
+    interval,
+    region,
+)
+from mechprobe.summaries.summary import (
+    HELD,
+    MORE,
+    NOT_SHOWN,
+    NOT_TESTED,
+    UNCLEAR,
+    USED,
+    YES,
+    Answer,
+    Summary,
+)
+from mechprobe.text import joined, plural, visible
+
+_BASELINES = {"bag_of_tokens": "a bag of tokens", "prompt_length": "the prompt's length"}
+BEYOND = {"beyond_tokens": "the bag of tokens", "beyond_baselines": "the baselines"}
+# From this many cells that tie, the answer names their region and no winner.
+_REGION = 4
+_MOST_SCATTERS = 8
+
+
+class ProbeSummary(Summary):
+    analysis = "probe"
+
+    def ask(self) -> list[Answer]:
+        """Where patching has tested use, that answer comes first."""
+        result = self.result
+        found = [_held(result), _more_than_text(result)]
+        erased = [used_by_erasure(result)] if "erased_layer" in result.dims else []
+        if self.patching is None:
+            text = "A probe can read what the model ignores. --patch (patch=True) tests it."
+            return found + (erased or [Answer(USED, NOT_TESTED, text)])
+        used = self.patching.use()
+        more = [line for answer in erased for line in (answer.text, *answer.details)]
+        return [replace(used, details=[*used.details, *self._verdicts(), *more]), *found]
+
+    def figures(self) -> dict[str, Maps | Charts]:
+        result, found = self.result, super().figures()
+        if self.patching is not None:
+            maps = {"Held": "bits", "Used": "patch_share", "Verdict": "verdict"}
+            if not self.patching.distinguishes:
+                maps = {"Held": "bits", "Used": f"patch_{self.patching.score.name}"}
+            found = {"held_and_used": Maps("Held beside used", maps)} | found
+        if "erased_layer" in result.dims:
+            found["usage"] = erasure_charts(result)
+        return found | prediction_figures(result, self.leading_cell)
+
+    def curves(self) -> Charts:
+        own = super().curves()
+        patched = self.patching.curves().panels if self.patching else []
+        return replace(own, panels=[*own.panels, *patched])  # type: ignore[arg-type]
+
+    def marks(self, column: str) -> tuple[xr.DataArray, str] | None:
+        if self.patching and column == "patch_share":
+            return self.patching.marks("share")
+        return super().marks(column)
+
+    def method(self) -> str:
+        return ""
+
+    def extras(self) -> list[str]:
+        result, found = self.result, super().extras()
+        found += ["controls"] if controls(result) or "baseline" in result.dims else []
+        found += ["patching"] if self.patching else []
+        if "erased_layer" in result.dims:
+            onward = attribute(result, "erasure")["onward"]
+            found.append("erasure test, onward" if onward else "erasure test")
+        return found
+
+    @property
+    def caveat(self) -> str:
+        doubts = [answer for answer in self.answers if answer.verdict != YES]
+        main = next((answer for answer in doubts if answer.verdict != NOT_TESTED), None)
+        return " ".join(str(answer) if answer is main else answer.brief for answer in doubts)
+
+    @cached_property
+    def patching(self) -> PatchSummary | None:
+        """The summary of the patching that was done beside the probes, if any was."""
+        if "patch_share" not in self.result:
+            return None
+        name = next(n for n in self.result if measure_of(self.result, str(n)).interval == "patch_")
+        score = measure_of(self.result, str(name))
+        score = replace(score, name=score.name.removeprefix("patch_"))
+        return PatchSummary(part(self.result, "patch_", score))
+
+    @cached_property
+    def columns(self) -> dict[str, Column]:
+        hidden = () if not self.patching or self.patching.distinguishes else ("patch_share", "verdict")
+        return {n: column for n, column in columns(self.result).items() if n not in hidden}
+
+    @cached_property
+    def opening_cell(self) -> Cell:
+        if not (self.patching and self.patching.leading):
+            return self.leading_cell
+        where = self.patching.opening_cell.where
+        return ranked(self.result.sel({axis: [at] for axis, at in where.items()}), 1)[0]
+
+    @cached_property
+    def leading_cell(self) -> Cell:
+        return ranked(self.result, 1)[0]
+
+    def _verdicts(self) -> list[str]:
+        result, best = self.result, self.leading_cell
+        if "verdict" not in self.columns:
+            return []
+        counts = (
+            f"{int((result.verdict == name).sum()):,} {title}"
+            for name, (title, _) in VERDICT.categories.items()
+        )
+        lines = [f"The cells' verdicts: {', '.join(counts)}."]
+        if best.passes and np.isfinite(share := float(result.patch_share.sel(best.where))):
+            lines.append(f"The cell with the most bits, {best}, has a share of {share:z.0%}.")
+        if np.isfinite(share := result.attrs.get("held_only_share", np.nan)):
+            low, high = (result.attrs.get(f"held_only_{end}") for end in ("low", "high"))
+            within = "" if low is None or high is None else f" ({interval(low, high, 'z.0%')})"
+            lines.append(f"Patched together, the held-only cells have a share of {share:z.0%}{within}.")
+        return lines
+
+
+def prediction_figures(result: xr.Dataset, cell: Cell) -> dict[str, Maps | Charts]:
+    """Predicted against true for each numeric target; for two, also each against the other."""
+    if not ("predicted" in result and "truth" in result.coords and "r2" in result):
+        return {}
+    at = result.sel(cell.where)
+    truth, predicted = (at[n].transpose("target", "example").values for n in ("truth", "predicted"))
+    scored = np.isfinite(predicted).all(0)
+    truth, predicted = truth[:, scored], predicted[:, scored]
+    names = [visible(name) for name in result.target.values.tolist()]
+    panels = [
+        Scatter(f"{name}: R² {r2:z.2f}", f"True {name}", f"Predicted {name}", x, y)
+        for name, r2, x, y in zip(names, at.r2.values, truth, predicted, strict=True)
+    ]
+    if len(names) == 2:
+        # The first target runs upward, as latitude does, unless its name says otherwise.
+        across = 0 if names[0].lower().startswith(("lon", "lng")) or names[0] == "x" else 1
+        for kind, values in (("True", truth), ("Predicted", predicted)):
+            x, y = values[across], values[1 - across]
+            title = f"{kind}, coloured by true {names[across]}"
+            panels.append(Scatter(title, names[across], names[1 - across], x, y, truth[across]))
+    note = (
+        f"At {cell}. Each example is predicted by a probe that never saw it. Dashed: a perfect "
+        "prediction."
+    )
+    if len(panels) > _MOST_SCATTERS:
+        note += f" These are the first {_MOST_SCATTERS} targets."
+    return {"predictions": Charts("Predicted against true", note, panels[:_MOST_SCATTERS])}
+
+
+def _held(result: xr.Dataset) -> Answer:
+    """Where a probe can read the label or the targets."""
+    (best,), (shuffled, distrust) = ranked(result, 1), _shuffled(result)
+    if not best.passes:
+        text = f"No cell passes {TEST}, so this run doesn't show that the model holds it."
+        chance = (
+            f"The highest estimate, {amount(result, best.value, of_possible=True)} at {best}, could"
+            " be chance. Bits are a lower bound: more examples may find what these didn't."
+        )
+        return Answer(HELD, NOT_SHOWN, text, [chance, *shuffled, *_protocol(result)])
+
+    tied = _ties(result, best)
+    count, reading = int(tied.sum()), f"{estimate(result, best)}{fit(result, best)}"
+    details = [f"{count_passing(result)} {TEST}{by_site(passing(result))}."]
+    if count >= _REGION:
+        text = f"A probe reads up to {reading}. {count:,} cells tie, in {region(result, tied)}."
+        details.append(f"The highest of those that tie is {best}. Chance may have put it first.")
+    else:
+        text = f"A probe reads most at {best}: {reading}."
+        if result.low.size > 1:
+            others = f"It ties with {plural(count - 1, 'other cell')}, in {region(result, tied)}."
+            alone = "No other cell ties with the best."
+            details.append(f"{others if count > 1 else alone} The best of many tends to read high.")
+    details += [*_last_token(result, best), *_protocol(result)]
+    if distrust:
+        return Answer(HELD, UNCLEAR, " ".join([text, *shuffled]), details)
+    return Answer(HELD, YES, text, [*details, *shuffled])
+
+
+def _ties(result: xr.Dataset, best: Cell) -> xr.DataArray:
+    """The cells that pass and lie within the best one's interval, itself among them."""
+    return passing(result) & (result.bits >= min(best.low, best.value))
+
+
+def _last_token(result: xr.Dataset, best: Cell) -> list[str]:
+    if result.sizes["position"] == 1 or (index := last_index(result)) is None:
+        return []
+    end = result.isel(position=[index])
+    (last,) = ranked(end, 1)
+    if not last.passes:
+        return ["No cell at the last token passes."]
+    first, layer = end.layer.values[along(_ties(end, last), "layer")].min(), last.where["layer"]
+    if last == best and first == layer:
+        return []
+    line = f"At the last token, the best is {last.value:z.2f} bits, at {last.where['site']}, layer {layer}"
+    return [line + (f"; layer {first} is the first to tie." if first < layer else ".")]
+
+
+def _shuffled(result: xr.Dataset) -> tuple[list[str], bool]:
+    """What shuffled labels gave, and whether that is cause to distrust the map."""
+    if "shuffled_labels" not in controls(result):
+        return [], False
+    shuffled = control_map(result, "shuffled_labels")
+    (best,) = ranked(shuffled, 1)
+    line = f"With shuffled labels, no cell passes; the highest reads {best.value:z.2f} bits."
+    if best.passes:
+        line = (
+            f"But with shuffled labels, {count_passing(shuffled)}. That should happen in at most 1 "
+            "run of 20: distrust this map until another seed clears it."
+        )
+    return [line], best.passes
+
+
+def _protocol(result: xr.Dataset) -> list[str]:
+    if (protocol := result.attrs.get("protocol")) not in ("paper", "paper-code"):
+        return []
+    lines = [
+        f"Under the {protocol} protocol, bits depend on the size of the activations and can "
+        "fall far below zero. Compare layers with the calibrated protocol."
+    ]
+    if controls(result) or "erased_layer" in result.dims:
+        lines.append(
+            "Baselines, bits beyond the bag of tokens and erasure tests always use the "
+            "calibrated probe, which can read more or less than this map's."
+        )
+    return lines
+
+
+def _more_than_text(result: xr.Dataset) -> Answer:
+    """Yes only if the best cell is clear of every baseline and of random weights, and adds bits."""
+    (best,), told, details, signs = ranked(result, 1), [], [], []
+    if "baseline" in result.dims:
+        bits = result.baseline_bits.to_series()
+        bits = bits.rename(lambda name: _BASELINES.get(name, f'"{visible(str(name))}"'))
+        signs.append(best.low > bits.max())
+        told.append(
+            f"With no model, {bits.idxmax()} gives {bits.max():z.2f} bits, against the model's "
+            f"{best.value:z.2f}."
+        )
+        each = [f"{name} gives {value:z.2f} bits" for name, value in bits.items()]
+        details += [f"With no model, {joined(each)}."] if len(each) > 1 else []
+
+    for name in (name for name in controls(result) if name in BEYOND):
+        beyond, text = control_map(result, name), BEYOND[name]
+        (most,) = ranked(beyond, 1)
+        signs.append(most.passes)
+        if not most.passes:
+            told.append(f"No cell is shown to add anything to {text}.")
+            continue
+        told.append(f"A cell adds up to {most.value:z.2f} bits to {text}.")
+        details.append(
+            f"Beyond {text}, {count_passing(beyond)}; the best adds {most.value:z.2f} bits "
+            f"({interval(most.low, most.high)}), at {most}."
+        )
+
+    verdict = NOT_SHOWN
+    if not signs:
+        verdict = NOT_TESTED
+        told = ["The wording alone may account for any bits. --controls (controls=True) tests it."]
+    elif best.passes and any(signs):
+        verdict = YES if all(signs) else UNCLEAR
+
+    if "random_weights" in controls(result):
+        untrained = control_map(result, "random_weights")
+        (most,) = ranked(untrained, 1)
+        details.append(
+            f"With random weights, {count_passing(untrained)}, and the highest reads "
+            f"{most.value:z.2f} bits.{' That much can be read without training.' if most.passes else ''}"
+        )
+        if most.passes and most.value >= best.low:
+            verdict = UNCLEAR if verdict == YES else verdict
+            told.append(f"A model with random weights gives {most.value:z.2f} bits too.")
+    return Answer(MORE, verdict, " ".join(told), details)

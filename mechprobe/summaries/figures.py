@@ -1,0 +1,155 @@
+"""Figures as data. `plot/` draws them with matplotlib, and the report with Vega-Lite."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import xarray as xr
+from jaxtyping import Float
+
+from mechprobe.locations.sites import site_title
+from mechprobe.results.cells import position_groups
+from mechprobe.results.reading import axis_title, cell_axes, is_difference, score_of
+from mechprobe.text import visible
+
+# Okabe and Ito's colours, which stay apart under colour blindness.
+PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#777777")
+
+Values = Float[np.ndarray, " point"]
+
+
+@dataclass(frozen=True)
+class Maps:
+    """Heatmaps that belong together: by its heading, each one's column in `cells.csv`."""
+
+    title: str
+    columns: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Matrix(Maps):
+    """A square map of transfers, whose cells show their outcomes."""
+
+
+@dataclass(frozen=True)
+class Series:
+    """One curve, with its 95% interval where it has one. `faint` ones of one name share a key."""
+
+    name: str
+    colour: str
+    x: Values
+    mean: Values
+    low: Values | None = None
+    high: Values | None = None
+    faint: bool = False
+
+
+@dataclass(frozen=True)
+class Chart:
+    """Curves that share their axes. `ceiling` is the highest value possible.
+
+    On a scale of `steps`, such as layers, x holds whole numbers, and those left out show as gaps.
+    With `names`, x numbers those, and the points are not joined.
+    """
+
+    title: str
+    x_label: str
+    y_label: str
+    series: Sequence[Series]
+    ceiling: float | None = None
+    scale: Literal["steps", "linear", "log"] = "steps"
+    names: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """A point per example. With no `shade`, `x` is the truth and `y` its prediction."""
+
+    title: str
+    x_label: str
+    y_label: str
+    x: Values
+    y: Values
+    shade: Values | None = None
+
+
+@dataclass(frozen=True)
+class Charts:
+    """One figure's panels, with the `note` that explains them.
+
+    `shared` panels have one y axis. `protocol` is given where it may not be the result's own.
+    """
+
+    title: str
+    note: str
+    panels: Sequence[Chart] | Sequence[Scatter]
+    shared: bool = False
+    protocol: str = ""
+
+
+def colour(index: int) -> str:
+    """The colour of a chart's curve of this number."""
+    return PALETTE[index % len(PALETTE)]
+
+
+def series_of(result: xr.Dataset, variable: str, name: str, colour: str) -> Series:
+    """The curve of a variable that has one axis, with its interval if the result holds one."""
+    prefix = "" if variable == score_of(result).name else f"{variable}_"
+    (axis,) = result[variable].dims
+    steps = result[axis].values
+    x = steps if steps.dtype.kind in "fiu" else np.arange(len(steps))
+    order = np.argsort(x)
+    parts = (variable, f"{prefix}low", f"{prefix}high")
+    return Series(name, colour, x[order], *(result[p].values[order] for p in parts if p in result))
+
+
+def score_charts(result: xr.Dataset, label: str) -> list[Chart]:
+    """The score by layer, or else along the first axis: a chart per site, a curve per position.
+
+    Along any other axis, such as heads, each point is the strongest step's.
+    """
+    axes, score = cell_axes(result), score_of(result)
+    across = "layer" if "layer" in axes else axes[0]
+    others = [axis for axis in axes if axis not in (across, "site", "position")]
+    groups = _position_curves(result) if "position" in axes else {score.title: []}
+
+    def curve(own: xr.Dataset, name: str, index: int) -> Series:
+        own = own[[score.name, "low", "high"]]
+        # A mean's error is at most the mean of its parts' errors, however they are correlated.
+        # The pointwise values would give too narrow a band: they don't show what folds share.
+        if positions := groups[name]:
+            own = own.isel(position=positions).mean("position", skipna=False, keep_attrs=True)
+        if others:
+            size = abs(own[score.name] - score.centre) if score.two_sided else own[score.name]
+            own = own.isel(size.fillna(-np.inf).argmax(others))  # type: ignore[arg-type]
+        return series_of(own, score.name, name, colour(index))
+
+    steps = result[across].values
+    which = f": each {across}'s strongest {' and '.join(others)}" if others else ""
+    sites = result.site.values.tolist() if "site" in axes else []
+    return [
+        Chart(
+            title + which,
+            axis_title(result, across),
+            label,
+            [curve(own, name, index) for index, name in enumerate(groups)],
+            None if is_difference(result) else score.maximum or None,
+            "linear" if steps.dtype.kind == "f" else "steps",
+            [] if steps.dtype.kind in "fiu" else [visible(str(step)) for step in steps],
+        )
+        for title, own in [(site_title(s), result.sel(site=s)) for s in sites]
+        or [(score.title, result)]
+    ]
+
+
+def _position_curves(result: xr.Dataset) -> dict[str, list[int]]:
+    """The groups of the sweep's table, by their names in a legend, less cue and chat markup."""
+    groups = position_groups(result)
+    if result.sizes["position"] == 1:
+        groups = dict(list(groups.items())[:1]) or {"other": [0]}
+    elif set(groups) - {"cue", "template"}:
+        groups = {name: at for name, at in groups.items() if name not in ("cue", "template")}
+    roles = ("entity", "other", "cue", "template")
+    names = {"last": "last token"} | {role: f"{role} tokens (mean)" for role in roles}
+    return {names.get(name, visible(name)): at for name, at in groups.items()}

@@ -1,0 +1,61 @@
+"""The terms that summaries and the page use, each with its definition."""
+
+import re
+
+from mechprobe.locations.sites import SITE_TABLE
+from mechprobe.results.measures import USED_SHARE
+
+# By term: the pattern that finds it in a text, and what it means.
+_TERMS = {
+    "cell": (r"\bcells?\b", "one site, in one layer, at one position of the prompt"),
+    "probe": (r"\bprobes?\b", "a linear model that predicts the label or number from a cell"),
+    "bits": (
+        r"\bbits\b",
+        "V-information, or how much better a probe predicts unseen examples with the cell than "
+        "without it; 1 bit settles a choice between two",
+    ),
+    "whole-map test": (
+        r"whole-map test|\bpass(es)?\b",
+        "chance would give any cell of the map such a score in at most 1 run of 20",
+    ),
+    "tie": (r"\bties?\b", "to pass, and lie within the best cell's 95% interval"),
+    "R²": ("R²", "the part of a number's variance that the probe predicts in unseen examples"),
+    "AUROC": ("AUROC", "how well the probe ranks examples: 1 is right, 0.5 chance and 0 reversed"),
+    "bag of tokens": ("bag of tokens", "the counts of a prompt's tokens, in no order"),
+    "shuffled labels": ("shuffled labels", "the same probes on labels dealt out at random"),
+    "random weights": ("random weights", "the same probes on an untrained copy of the model"),
+    "patching": (
+        r"[Pp]atch(ing|ed)\b",
+        "running a prompt with one cell's activation taken from a paired prompt with another "
+        "answer",
+    ),
+    "logit difference": (
+        "[Ll]ogit difference",
+        "one answer's logit less the other's, in nats; 1 nat multiplies the odds by 2.7",
+    ),
+    "share": (
+        r"[Aa] share of|no shares",
+        "what patching a cell does to the answer, over what swapping the whole prompt does",
+    ),
+    "used": (
+        r"is used|depends on \d|verdicts:",
+        f"passes the test under patching, with a share of at least {USED_SHARE:.0%} either way",
+    ),
+    "held only": (
+        r"held.only",
+        f"a probe reads the cell, and its share is shown to lie within {USED_SHARE:.0%} of zero",
+    ),
+    "direct contribution": (
+        "direct contribution",
+        "what a component writes straight to the logits, apart from what later layers make of it",
+    ),
+    "miscalibrated": ("miscalibrated", "the order of examples is right, but not the predictions"),
+    "erasure": (r"[Ee]ras(ing|ure)", "removing all that a linear probe could read of the label"),
+    "placebo": ("placebo", "a random change of the same rank and size as the erasure"),
+} | {name: (name, site.definition) for name, site in SITE_TABLE.items()}
+
+
+def terms_in(*texts: str) -> dict[str, str]:
+    """The terms that occur in these texts, with their definitions."""
+    text = " ".join(texts)
+    return {term: meaning for term, (sign, meaning) in _TERMS.items() if re.search(sign, text)}
