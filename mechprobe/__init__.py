@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from mechprobe.analyses.steering import dose_response
     from mechprobe.analyses.transfer import transfer
     from mechprobe.analyses.transfer_matrices import transfer_by_layer, transfer_by_task
+    from mechprobe.datasets.read import read_tasks
     from mechprobe.edits.adapter import load_adapter
     from mechprobe.edits.erase import Erase
     from mechprobe.edits.gap import Gap
@@ -42,7 +43,6 @@ if TYPE_CHECKING:
     from mechprobe.results.store import load_result, save_result
     from mechprobe.results.summary import hardest
     from mechprobe.sweeps.sweep import sweep
-    from mechprobe.tasks.read import read_tasks
     from mechprobe.tasks.task import ProbeTask
     from mechprobe.toy.train import train_toy
 
@@ -71,7 +71,7 @@ _HOMES = {
     "load_result": "results.store",
     "patch": "analyses.patch",
     "probe": "analyses.probe",
-    "read_tasks": "tasks.read",
+    "read_tasks": "datasets.read",
     "report": "reports.build",
     "save_result": "results.store",
     "sweep": "sweeps.sweep",

@@ -1,1 +1,1 @@
-"""Token ids, which of them are the question, and how they are batched."""
+"""From a task to token ids, and from positions and answers to tokens."""

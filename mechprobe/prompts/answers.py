@@ -9,7 +9,6 @@ from mechprobe.errors import MechprobeError
 from mechprobe.prompts.encode import Prompts, check_context
 from mechprobe.prompts.tokens import tokenize
 from mechprobe.tasks.matching import UNSPACED
-from mechprobe.tasks.task import TokenTask
 
 # The marks of Chinese and Japanese, which no space follows either.
 _WIDE_MARK = re.compile("[\u3000-\u303f\uff00-\uff65]")
@@ -34,7 +33,7 @@ def contrast(first: Sequence[int], second: Sequence[int]) -> Contrast | None:
 def answer_ids(prompts: Prompts, tokenizer: Any, cfg: Any) -> list[list[int]]:
     """Per example, the tokens of its answer's first alias. Every example must have one."""
     task = prompts.task
-    if isinstance(task, TokenTask):
+    if task.answer_ids:
         return [[answer] for answer in task.answer_ids]
     ids = alias_ids(prompts, task.answers, tokenizer, cfg)
     if lacking := [example for example, answer in enumerate(ids) if not answer]:
@@ -57,7 +56,7 @@ def alias_ids(
 
 
 def encode_answer(ending: str, answer: str, tokenizer: Any) -> list[int]:
-    """The ids of `answer` after a prompt that ends so.
+    """The ids of `answer` after a prompt that ends in `ending`.
 
     It follows after one space, unless the prompt ends in white space or its script uses none.
     """

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 from mechprobe.errors import MechprobeError
@@ -12,11 +13,11 @@ from mechprobe.prompts.frame import (
     CLOSED_BOOK_TEMPLATE,
     DEFAULT_TEMPLATE,
     Frame,
-    build_frame,
     chat_frame,
+    template_frame,
 )
 from mechprobe.prompts.tokens import Token, covering, token_texts, tokenize, tokenize_framed
-from mechprobe.tasks.task import ProbeTask, Task, TokenTask
+from mechprobe.tasks.task import Task, check_is_task
 
 # Enough of a prompt's end to tell how an answer is tokenised after it.
 _ENDING_LENGTH = 32
@@ -51,64 +52,56 @@ class Prompts:
     @property
     def has_questions(self) -> bool:
         """Whether every prompt ends in a question, be it a shared one or its own."""
-        return not (isinstance(self.task, ProbeTask) and self.task.prompts)
+        return not self.task.prompts
 
 
 class _Written(NamedTuple):
-    """A prompt's text, with the places of the example's passage and question in it."""
+    """A prompt's text and tokens, and the characters of each of the example's parts in it."""
 
     text: str
     tokens: list[Token]
-    passage: Span
-    question: Span | None
+    parts: list[Span]
+    cue: str = ""
 
     def tokens_of(self, characters: Span) -> Span | None:
         """The tokens of a stretch of the task's `text_of` this example."""
-        length = self.passage.stop - self.passage.start
-        start, stop = (
-            self.question.start + at - length - 1
-            if self.question and at > length
-            else self.passage.start + at
-            for at in characters
-        )
-        return covering(self.tokens, Span(start, stop))
+        return covering(self.tokens, Span(*map(self._in_prompt, characters)))
 
-    @property
-    def origin(self) -> int:
-        start = self.question.start if self.question else -1
-        return next(i for i, token in enumerate(self.tokens) if token.stop > start)
+    def token_at(self, character: int) -> int:
+        return next(i for i, token in enumerate(self.tokens) if token.stop > character)
+
+    def _in_prompt(self, offset: int) -> int:
+        for start, stop in self.parts[:-1]:
+            if offset <= stop - start:
+                return start + offset
+            offset -= stop - start + 1  # In `text_of`, a newline follows each part.
+        return self.parts[-1].start + offset
 
 
 def encode(task: Task, tokenizer: Any, cfg: Any, template: str | None = None) -> Prompts:
     """Tokenise every example for the model with this tokenizer and TransformerLens config."""
     check_is_task(task)
-    if isinstance(task, TokenTask):
-        prompts = _encode_ids(task)
-    elif task.prompts and template is not None:
+    if task.prompts and template is not None:
         raise MechprobeError(
             f'Task "{task.name}" has whole prompts, so it takes no template. '
             "Put that text in the prompt's pattern instead."
         )
+    if task.input_ids:
+        prompts = _encode_ids(task, cfg.d_vocab)
     else:
-        template = "" if task.prompts else template or DEFAULT_TEMPLATE
-        prompts = _encode_text(task, task.passages, tokenizer, cfg, template)
-    _check_ids(prompts, cfg.d_vocab)
+        template = (template or DEFAULT_TEMPLATE) if task.evidence else ""
+        parts = list(map(task.parts_of, range(len(task))))
+        found = {name: task.find(name) for name in task.span_names}
+        prompts = _encode_text(task, parts, found, tokenizer, cfg, template)
+        _check_embeddings(prompts, cfg.d_vocab)
     check_context(prompts, cfg.n_ctx)
     return prompts
 
 
-def encode_closed_book(task: ProbeTask, tokenizer: Any, cfg: Any) -> Prompts:
+def encode_closed_book(task: Task, tokenizer: Any, cfg: Any) -> Prompts:
     """Each example's question, with no evidence."""
-    return _encode_text(task, [""] * len(task), tokenizer, cfg, CLOSED_BOOK_TEMPLATE)
-
-
-def check_is_task(task: object) -> None:
-    """Refuse anything but one task."""
-    if not isinstance(task, Task):
-        raise MechprobeError(
-            f"Expected one task, not a {type(task).__name__}. read_tasks returns a list: "
-            "take one from it, or give them all to sweep."
-        )
+    parts = [["", task.question_of(example)] for example in range(len(task))]
+    return _encode_text(task, parts, {}, tokenizer, cfg, CLOSED_BOOK_TEMPLATE)
 
 
 def check_context(prompts: Prompts, context: int, reply: int = 0) -> None:
@@ -125,24 +118,24 @@ def check_context(prompts: Prompts, context: int, reply: int = 0) -> None:
         )
 
 
-def _check_ids(prompts: Prompts, d_vocab: int) -> None:
-    task = prompts.task
+def _check_embeddings(prompts: Prompts, d_vocab: int) -> None:
     for example, ids in enumerate(prompts.input_ids):
-        if isinstance(task, TokenTask):
-            if not all(0 <= token < d_vocab for token in [*ids, task.answer_ids[example]]):
-                raise MechprobeError(
-                    f"{task.where(example)} has a token id that the model lacks. "
-                    f"Use ids from 0 to {d_vocab - 1}, or the model that the task was made for."
-                )
-        elif max(ids) >= d_vocab:
+        if max(ids) >= d_vocab:
+            token = prompts.pieces[example][ids.index(max(ids))]
             raise MechprobeError(
-                f"{task.where(example)}: the token {prompts.pieces[example][ids.index(max(ids))]!r}"
-                f" has the id {max(ids)}, and the model has embeddings for {d_vocab}. Use the "
-                "tokenizer that it was trained with, or save it after resize_token_embeddings."
+                f"{prompts.task.where(example)}: the token {token!r} has the id {max(ids)}, and "
+                f"the model has embeddings for {d_vocab}. Use the tokenizer that it was trained "
+                "with, or save it after resize_token_embeddings."
             )
 
 
-def _encode_ids(task: TokenTask) -> Prompts:
+def _encode_ids(task: Task, d_vocab: int) -> Prompts:
+    for example, ids in enumerate(task.input_ids):
+        if not all(0 <= token < d_vocab for token in [*ids, task.answer_ids[example]]):
+            raise MechprobeError(
+                f"{task.where(example)} has a token id that the model lacks. "
+                f"Use ids from 0 to {d_vocab - 1}, or the model that the task was made for."
+            )
     return Prompts(
         task,
         input_ids=[list(ids) for ids in task.input_ids],
@@ -157,29 +150,33 @@ def _encode_ids(task: TokenTask) -> Prompts:
 
 
 def _encode_text(
-    task: ProbeTask, passages: Sequence[str], tokenizer: Any, cfg: Any, template: str
+    task: Task,
+    parts: Sequence[list[str]],
+    found: Mapping[str, list[Span | None]],
+    tokenizer: Any,
+    cfg: Any,
+    template: str,
 ) -> Prompts:
+    """Tokenise each example's parts, and turn the spans `found` in characters into tokens."""
     if tokenizer is None or not getattr(tokenizer, "is_fast", False):
         raise MechprobeError(
             f"{cfg.model_name} has no tokenizer that gives offsets, so it can't read text. "
             "Give it a fast tokenizer, or use a task of token ids."
         )
-    frame = build_frame(template, tokenizer) if template else None
-    frame = chat_frame(tokenizer, cfg.model_name) if task.chat else frame
-    found = {name: task.find(name) for name in task.span_names if any(passages)}
     spans: dict[str, list[Span | None]] = {name: [] for name in found}
     prompts = Prompts(task, [], [], [], [], [], spans, [], template)
-    for example, written in enumerate(_write(task, passages, frame, tokenizer, cfg)):
-        ids, origin = [token.id for token in written.tokens], written.origin
+    for example, written in enumerate(_write(task, parts, template, tokenizer, cfg)):
+        ids = [token.id for token in written.tokens]
+        origin = written.token_at(written.parts[-1].start) if template else 0
         prompts.input_ids.append(ids)
         prompts.pieces.append(token_texts(tokenizer, written.text, written.tokens))
         prompts.origins.append(origin)
-        prompts.endings.append(frame.cue if frame and frame.cue else written.text[-_ENDING_LENGTH:])
+        prompts.endings.append(written.cue or written.text[-_ENDING_LENGTH:])
         for name, places in found.items():
             spans[name].append((place := places[example]) and written.tokens_of(place))
-        if frame and task.shared_question and example == 0:
+        if task.shared_question and example == 0:
             prompts.question.extend(prompts.pieces[0][origin:])
-            prompts.roles.extend(_roles(written, task, frame))
+            prompts.roles.extend(_roles(written, task)[origin:])
         elif task.shared_question and ids[origin:] != prompts.input_ids[0][prompts.origins[0] :]:
             raise MechprobeError(
                 f"{task.where(example)}: the end of the evidence changes how the question is "
@@ -189,43 +186,52 @@ def _encode_text(
 
 
 def _write(
-    task: ProbeTask, passages: Sequence[str], frame: Frame | None, tokenizer: Any, cfg: Any
+    task: Task, parts: Sequence[list[str]], template: str, tokenizer: Any, cfg: Any
 ) -> Iterator[_Written]:
     """Each prompt, in its frame where it has one, with exactly one BOS where the model has any."""
     adds_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
-    bos = tokenizer.bos_token_id if adds_bos and cfg.default_prepend_bos else None
-    for example, passage in enumerate(passages):
-        if frame is None:
-            tokens = tokenize(tokenizer, passage, specials=True)
-            # A TransformerLens model may be set to leave out the BOS that its tokenizer adds.
-            yield _Written(passage, tokens[adds_bos and bos is None :], Span(0, len(passage)), None)
-            continue
+    # A TransformerLens model may be set to leave out the BOS that its tokenizer adds.
+    wants_bos = adds_bos and cfg.default_prepend_bos
+
+    @cache
+    def frame_for(speakers: tuple[str, ...]) -> Frame:
+        if speakers:
+            frame = chat_frame(speakers, tokenizer, cfg.model_name)
+        else:
+            frame = template_frame(template, tokenizer)
         # After a written BOS, LLaMA 2's `[INST]` would lose the space that it was trained with.
-        opening = frame.opening if bos is None else frame.opening.removeprefix(tokenizer.bos_token)
-        lead, question = opening + passage + frame.middle, task.question_of(example)
-        text = lead + question + frame.closing + frame.cue
-        own = Span(len(opening), len(opening) + len(passage))
-        asked = Span(len(lead), len(lead) + len(question))
-        tokens = tokenize_framed(tokenizer, text, [own, asked] if question else [own])
-        if bos is not None and tokens[0].id != bos:
-            tokens.insert(0, Token(bos, 0, 0))
-        yield _Written(text, tokens, own, asked if question else None)
+        opening = frame.texts[0].removeprefix(tokenizer.bos_token if wants_bos else "")
+        return Frame((opening, *frame.texts[1:]), frame.cue)
+
+    for example, own in enumerate(parts):
+        if template or task.speakers_of(example):
+            frame = frame_for(task.speakers_of(example))
+            text, places = frame.fill(own)
+            tokens = tokenize_framed(tokenizer, text, places)
+            if wants_bos and tokens[0].id != tokenizer.bos_token_id:
+                tokens.insert(0, Token(tokenizer.bos_token_id, 0, 0))
+            yield _Written(text, tokens, places, frame.cue)
+        else:
+            (text,) = own
+            tokens = tokenize(tokenizer, text, specials=True)
+            kept = tokens[1:] if adds_bos and not wants_bos else tokens
+            yield _Written(text, kept, [Span(0, len(text))])
 
 
-def _roles(written: _Written, task: ProbeTask, frame: Frame) -> list[Role]:
-    assert written.question is not None
-    start, end = written.question.start, len(written.text)
+def _roles(written: _Written, task: Task) -> list[Role]:
+    """Each token's role, in a prompt that ends in the shared question."""
+    question = written.parts[-1]
+    start, end = question.start, len(written.text)
     places: dict[Role, list[Span]] = {
         "entity": [
             Span(start + found.start(), start + found.end())
             for entity in task.entities
             for found in _occurrences(entity, task.shared_question)
         ],
-        "other": [written.question],
-        "cue": [Span(end - len(frame.cue), end)],
+        "other": [question],
+        "cue": [Span(end - len(written.cue), end)],
     }
-    asked = written.tokens[written.origin :]
-    return [next((r for r in places if t.overlaps(*places[r])), "template") for t in asked]
+    return [next((r for r in places if t.overlaps(*places[r])), "template") for t in written.tokens]
 
 
 def _occurrences(entity: str, question: str) -> list[re.Match[str]]:

@@ -1,12 +1,14 @@
-"""The text that stands around every passage and question."""
+"""The text that stands around an example's parts: a template, or the markup of a chat."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from jinja2 import TemplateError
 
 from mechprobe.errors import MechprobeError
+from mechprobe.locations.spans import Span
 from mechprobe.models.chat_template import apply_chat_template
 
 DEFAULT_TEMPLATE = (
@@ -21,12 +23,18 @@ _CUE_MARK = "{cue}"
 
 @dataclass(frozen=True)
 class Frame:
-    """A prompt is `opening + evidence + middle + question + closing + cue`."""
+    """`texts` stand before, between and after the parts. The `cue` comes last."""
 
-    opening: str
-    middle: str
-    closing: str
-    cue: str
+    texts: tuple[str, ...]
+    cue: str = ""
+
+    def fill(self, parts: Sequence[str]) -> tuple[str, list[Span]]:
+        """The prompt, and the characters of each part in it."""
+        prompt, places = self.texts[0], []
+        for part, after in zip(parts, self.texts[1:], strict=True):
+            places.append(Span(len(prompt), len(prompt) + len(part)))
+            prompt += part + after
+        return prompt + self.cue, places
 
 
 def check_template(template: str) -> None:
@@ -38,7 +46,7 @@ def check_template(template: str) -> None:
         )
 
 
-def build_frame(template: str, tokenizer: Any) -> Frame:
+def template_frame(template: str, tokenizer: Any) -> Frame:
     """Put the template through the tokenizer's chat template, where it has one.
 
     A last line that ends in a colon is the template's own cue. Otherwise the cue is `Answer:`.
@@ -50,43 +58,46 @@ def build_frame(template: str, tokenizer: Any) -> Frame:
     ending = ending.removesuffix(cue)
     request = f"{body}{{question}}{ending.rstrip()}"
     if tokenizer.chat_template:
-        text = _chat(request, tokenizer)
+        text = _up_to_reply(request, tokenizer)
     else:
         text = f"{body}{{question}}{ending}" if cue else f"{request}\n"
-    opening, rest = text.split("{evidence}")
-    middle, closing = rest.split("{question}")
-    return Frame(opening, middle, closing, cue or _CUE)
+    return Frame(_around(text, ["{evidence}", "{question}"]), cue or _CUE)
 
 
-def chat_frame(tokenizer: Any, model_name: str) -> Frame:
-    """The frame of a prompt that is the user's whole turn. It stands where evidence would."""
+def chat_frame(speakers: Sequence[str], tokenizer: Any, model_name: str) -> Frame:
+    """The markup around a conversation in which these roles speak, one message each."""
     if not tokenizer.chat_template:
         raise MechprobeError(
             f"{model_name} has no chat template. Leave chat out, or choose a chat model."
         )
-    text = _render([{"role": "user", "content": "{evidence}{question}"}], tokenizer)
-    opening, closing = text.split("{evidence}{question}")
-    return Frame(opening, "", closing, "")
+    marks = [f"{{message{number}}}" for number in range(len(speakers))]
+    return Frame(_around(_render(speakers, marks, tokenizer), marks))
 
 
-def _chat(request: str, tokenizer: Any) -> str:
+def _up_to_reply(request: str, tokenizer: Any) -> str:
     """The conversation up to the assistant's first word, spaced as the model saw it in training."""
-    turns = [{"role": "user", "content": request}, {"role": "assistant", "content": _CUE_MARK}]
-    text, found, _ = _render(turns, tokenizer).rpartition(_CUE_MARK)
-    return text if found else _render(turns[:1], tokenizer)
+    whole = _render(["user", "assistant"], [request, _CUE_MARK], tokenizer)
+    text, found, _ = whole.rpartition(_CUE_MARK)
+    return text if found else _render(["user"], [request], tokenizer)
 
 
-def _render(turns: list[dict[str, str]], tokenizer: Any) -> str:
+def _render(speakers: Sequence[str], contents: Sequence[str], tokenizer: Any) -> str:
+    messages = [{"role": r, "content": c} for r, c in zip(speakers, contents, strict=True)]
     try:
-        text = apply_chat_template(
-            tokenizer, turns, tokenize=False, add_generation_prompt=len(turns) == 1
+        return apply_chat_template(
+            tokenizer, messages, tokenize=False, add_generation_prompt=speakers[-1] != "assistant"
         )
     except (TemplateError, ValueError) as error:
         raise MechprobeError(
             f"The model's chat template fails on one user turn: {error}. Mend or remove it."
         ) from error
-    if text.count("{evidence}") != 1 or text.count("{question}") != 1:
+
+
+def _around(text: str, marks: list[str]) -> tuple[str, ...]:
+    """The text before, between and after the marks."""
+    pieces = re.split(f"({'|'.join(map(re.escape, marks))})", text)
+    if pieces[1::2] != marks:
         raise MechprobeError(
             "The model's chat template doesn't show the user's turn once. Mend or remove it."
         )
-    return text
+    return tuple(pieces[::2])

@@ -21,8 +21,6 @@ from mechprobe.locations.positions import (
 )
 from mechprobe.locations.spans import ANSWER, EVIDENCE, QUESTION, Span
 from mechprobe.prompts.encode import Prompts
-from mechprobe.tasks.task import ProbeTask
-from mechprobe.text import listed
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +56,7 @@ class _Column(NamedTuple):
 def default_positions(prompts: Prompts) -> Positions:
     """The shared question; or else the last token of each span, and of the prompt."""
     task = prompts.task
-    if prompts.question or not isinstance(task, ProbeTask):
+    if prompts.question:
         return QUESTION
     names = [*task.spans, *([EVIDENCE, ANSWER] if prompts.has_questions else [])]
     whole = (name for name in dict.fromkeys(names) if all(prompts.spans.get(name, [None])))
@@ -81,6 +79,7 @@ def locate(prompts: Prompts, positions: Positions, *, editing: bool = False) -> 
     named = [key for key in columns if isinstance(key, str)]
     numbers = [key + shift if isinstance(key, int) else free + named.index(key) for key in columns]
     ends = [Span(length - 1, length) for length in prompts.lengths]
+    # Of several positions at the last token, the one that is named "last" is preferred.
     at_end = [
         (c.role == LAST, n)
         for n, c in zip(numbers, columns.values(), strict=True)
@@ -98,13 +97,13 @@ def locate(prompts: Prompts, positions: Positions, *, editing: bool = False) -> 
 def span_tokens(prompts: Prompts, name: str) -> list[Span]:
     """A span's tokens in every example, or an error that names those that lack it."""
     task = prompts.task
-    if not isinstance(task, ProbeTask):
+    if not task.has_text:
         raise MechprobeError(
             f"positions can't be {name!r}: a task of token ids has no spans. "
             "Choose from question, last, all, or the tokens' numbers."
         )
     if name not in prompts.spans:
-        known = [LAST, *[QUESTION] * prompts.has_questions, ALL, *prompts.spans]
+        known = [LAST, *([QUESTION] if prompts.has_questions else []), ALL, *prompts.spans]
         raise MechprobeError(
             f'positions can\'t be {name!r}: task "{task.name}" has no such span. Choose from '
             f"{', '.join(dict.fromkeys(known))}; a span takes :first or :last. To make a span of "
@@ -174,9 +173,8 @@ def _check_equally_long(prompts: Prompts) -> None:
     task, lengths = prompts.task, prompts.lengths
     ((usual, _),) = Counter(lengths).most_common(1)
     if odd := [example for example, length in enumerate(lengths) if length != usual]:
-        rows = task.where_all(odd) if isinstance(task, ProbeTask) else listed("example", odd)
         raise MechprobeError(
-            f'{rows}: positions="all" needs prompts of equal length, and these don\'t have the '
-            f"usual {usual} tokens (the first has {lengths[odd[0]]}). Leave them out, or name "
-            "positions that every prompt has, such as last or a span."
+            f'{task.where_all(odd)}: positions="all" needs prompts of equal length, and these '
+            f"don't have the usual {usual} tokens (the first has {lengths[odd[0]]}). Leave them "
+            "out, or name positions that every prompt has, such as last or a span."
         )

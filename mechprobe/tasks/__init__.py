@@ -1,10 +1,9 @@
-"""Task files, bundled data and task transformations. Nothing here imports torch."""
+"""Tasks: their one form, and their files, audit and variants. Nothing here imports torch."""
 
 from mechprobe.tasks.audit import audit
-from mechprobe.tasks.bundled import irrelevant_passages
-from mechprobe.tasks.false_answers import with_false_answer
+from mechprobe.tasks.swapping import with_false_answer
 from mechprobe.tasks.task import ProbeTask, TokenTask
-from mechprobe.tasks.variants import with_irrelevant, with_newlines
+from mechprobe.tasks.variants import irrelevant_passages, with_irrelevant, with_newlines
 from mechprobe.tasks.write import write_tasks
 
 __all__ = [

@@ -2,64 +2,62 @@
 
 import json
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 from mechprobe.locations.spans import ANSWER, EVIDENCE, QUESTION, RIVAL
 from mechprobe.storage.formats import VERSION_COLUMN
-from mechprobe.tasks.columns import Header, Layout, column_name, lacking_columns
-from mechprobe.tasks.grid import Shown, Unusable
-from mechprobe.tasks.naming import constant, questions_of, rows_by_name, rows_by_task
-from mechprobe.tasks.numbers import numbers
-from mechprobe.tasks.roles import OFFSETS, PROMPTS, SPAN, SPLIT, TARGET, Roles
-from mechprobe.tasks.rows import Row
-from mechprobe.tasks.task import ProbeTask
-from mechprobe.tasks.unmatched import with_spans, without_unmatched
+from mechprobe.tasks.matching import INVISIBLE, plain, plain_name
+from mechprobe.tasks.options import OFFSETS, PROMPTS, SPAN, SPLIT, TARGET, ReadOptions
+from mechprobe.tasks.tables.columns import Header, Layout, column_name, lacking_columns
+from mechprobe.tasks.tables.grid import Shown, Unusable
+from mechprobe.tasks.tables.rows import Row, numbers
+from mechprobe.tasks.task import Task
 
 _Spans = dict[str, list[str | tuple[int, int]]]
 _SIDES = dict.fromkeys(("true", "1", "1.0", "yes", "test"), True)
 _SIDES |= dict.fromkeys(("false", "0", "0.0", "no", "train"), False)
 
 
-def build_tasks(
-    rows: Sequence[Row], layout: Layout, roles: Roles, name: str, chat: bool, drop_unmatched: bool
-) -> list[ProbeTask]:
+def build_tasks(rows: Sequence[Row], layout: Layout, options: ReadOptions, name: str) -> list[Task]:
     """The tasks in a table. `name` is for a table of prompts that names none."""
 
     def is_prompt(row: Row) -> bool:
-        if row.version > 1 and roles.prompt is None:  # One such file may hold both kinds.
+        if row.stored and options.prompt is None:  # `write_tasks` may put both kinds in one file.
             return not row.text("question") and row.cell("prompt") is not None
         return layout.kind == PROMPTS
 
-    parts = [
-        *rows_by_task([row for row in rows if not is_prompt(row)]).items(),
-        *(rows_by_name(prompts, name).items() if (prompts := [*filter(is_prompt, rows)]) else ()),
-    ]
+    parts = [*rows_by_task([row for row in rows if not is_prompt(row)]).items()]
+    if prompts := list(filter(is_prompt, rows)):
+        parts += _rows_by_name(prompts, name).items()
     return [
-        _Builder(members, roles, is_prompt(members[0])).task(title, chat, drop_unmatched)
-        for title, members in sorted(parts, key=lambda part: part[1][0].number)
+        _Builder(own, options, is_prompt(own[0])).task(title)
+        for title, own in sorted(parts, key=lambda part: part[1][0].number)
     ]
 
 
 class _Builder:
     """Reads one task's rows column by column, and remembers which columns it has used."""
 
-    def __init__(self, rows: list[Row], roles: Roles, prompts: bool) -> None:
-        self.rows, self.roles, self.prompts = rows, roles, prompts
+    def __init__(self, rows: list[Row], options: ReadOptions, prompts: bool) -> None:
+        self.rows, self.options, self.prompts = rows, options, prompts
         self.header = rows[0].header or Header(rows[0].cells)
-        # Before version 2, any column but the first eight could be a user's own.
-        self.extended = any(row.version > 1 for row in rows)
+        # Columns such as "chat" and "span:city" are ours only in a file that mechprobe wrote.
+        self.stored = any(row.stored for row in rows)
         self.used = {"task", VERSION_COLUMN}
         self.notes: list[str] = []
 
-    def task(self, name: str, chat: bool, drop_unmatched: bool) -> ProbeTask:
+    def task(self, name: str) -> Task:
+        options = self.options
         texts, spans = self._prompts() if self.prompts else (self._questions(), {})
         targets = self._targets()
-        answers = self._aliases(self.roles.column("answer"))
-        rival = self.roles.column("rival") if self.prompts or self.extended else self.roles.rival
+        answers = self._aliases(options.column("answer"))
+        rival = options.column("rival") if self.prompts or self.stored else options.rival
         spans, built_in = self._spans(spans)
-        task = ProbeTask(
+        chat = self.stored and self.rows[0].text(self._use("chat")).casefold() == "true"
+        task = Task(
             **texts,
             labels=[] if targets else self._labels(has_answers=bool(answers)),
             name=name,
@@ -67,16 +65,15 @@ class _Builder:
             groups=self._groups(),
             source=self.rows[0].source,
             rows=[row.number for row in self.rows],
-            chat=self._stored_chat() or chat,
+            chat=chat or options.chat,
             rivals=self._aliases(rival or ""),
             targets=targets,
             notes=self.notes,
             is_test=self._split(),
             other_columns=self._unused(),
-        )
-        task = with_spans(task, spans, drop_unmatched)
-        if drop_unmatched:
-            return without_unmatched(task, built_in)
+        ).with_spans(spans, drop_unmatched=options.drop_unmatched)
+        if options.drop_unmatched:
+            return task.without_unmatched(built_in)
         for span in built_in:
             task.locate(span)
         return task
@@ -85,15 +82,15 @@ class _Builder:
         self.used.add(column)
         return column
 
-    def _stored(self, prefix: str) -> list[str]:
+    def _prefixed(self, prefix: str) -> list[str]:
         """The columns with this prefix that the task fills in."""
-        columns = [key for key in self.header.keys if self.extended and key.startswith(prefix)]
+        columns = [key for key in self.header.keys if self.stored and key.startswith(prefix)]
         self.used.update(columns)
         self.header.spell_exactly(columns)
         return [column for column in columns if any(row.text(column) for row in self.rows)]
 
     def _prompts(self) -> tuple[dict[str, Any], _Spans]:
-        pattern = self.roles.pattern
+        pattern = self.options.pattern
         self.used.update(pattern.columns)
         filled = [pattern.fill(row) for row in self.rows]
         texts = {
@@ -105,10 +102,10 @@ class _Builder:
 
     def _questions(self) -> dict[str, Any]:
         self.used.update(("question", "evidence", "truth", "entities"))
-        questions, asked = questions_of(self.rows), defaultdict(list)
+        questions, asked = _questions_of(self.rows), defaultdict(list)
         for question, row in zip(questions, self.rows, strict=True):
             asked[question].append(row)
-        entities = {question: constant(rows, "entities") for question, rows in asked.items()}
+        entities = {question: shared_list(rows, "entities") for question, rows in asked.items()}
         # One row may give the truth for all that ask its question, unless another contradicts it.
         truths = [row.texts("truth") for row in self.rows]
         agreed: dict[str, list[str]] = {}
@@ -123,9 +120,9 @@ class _Builder:
         }
 
     def _labels(self, has_answers: bool) -> list[str]:
-        column = self._use(self.roles.column("label"))
-        if not self.roles.label and not any(row.text(column) for row in self.rows):
-            if self.prompts or self.extended or not column:
+        column = self._use(self.options.column("label"))
+        if not self.options.label and not any(row.text(column) for row in self.rows):
+            if self.prompts or self.stored or not column:
                 return []
             if not self.header.find(column):
                 if has_answers:
@@ -135,7 +132,7 @@ class _Builder:
         return [row.needed(column) for row in self.rows]
 
     def _targets(self) -> dict[str, list[float]]:
-        columns = self.roles.target or ([] if self.roles.label else self._stored(TARGET))
+        columns = self.options.target or ([] if self.options.label else self._prefixed(TARGET))
         targets = {}
         for name in columns:
             targets[name.removeprefix(TARGET)], notes = numbers(self.rows, self._use(name))
@@ -148,14 +145,14 @@ class _Builder:
 
     def _groups(self) -> list[str] | None:
         """A row with no group is a group of its own."""
-        groups = [row.text(self._use(self.roles.column("group"))) for row in self.rows]
+        groups = [row.text(self._use(self.options.column("group"))) for row in self.rows]
         if not any(groups):
             return None
         return [group or f"(example {example} alone)" for example, group in enumerate(groups)]
 
     def _split(self) -> list[bool] | None:
-        stored = self._stored(SPLIT)
-        if not (column := next(iter(stored), "") if self.roles.split is None else self.roles.split):
+        stored = next(iter(self._prefixed(SPLIT)), "")
+        if not (column := stored if self.options.split is None else self.options.split):
             return None
         sides = []
         for row in self.rows:
@@ -165,37 +162,32 @@ class _Builder:
                     "or test or train: give one of those, or delete the row."
                 )
             sides.append(_SIDES[side])
-        if self.roles.split and len(set(sides)) == 1:
+        if self.options.split and len(set(sides)) == 1:
             raise self.rows[0].error(
                 f'"{column}" makes every row of this task a {"test" if sides[0] else "training"} '
                 "row. Give it some of each, or leave out --split."
             )
         return sides
 
-    def _stored_chat(self) -> bool:
-        return self.extended and self.rows[0].text(self._use("chat")).casefold() == "true"
-
     def _spans(self, fields: _Spans) -> tuple[_Spans, list[str]]:
         """The spans by name, and those that were asked for but that the task has anyway."""
         spans, built_in = dict(fields), []
-        stored = {*self._stored(SPAN), *(self._stored(OFFSETS) if self._same_text() else ())}
+        stored = set(self._prefixed(SPAN))
+        if self.options.prompt in (None, "prompt"):  # Offsets count in that column's text alone.
+            stored.update(self._prefixed(OFFSETS))
         for column in filter(stored.__contains__, self.header.keys):
             name = column.partition(":")[2]
             spans.setdefault(name, [_stored_span(row, name, stored) for row in self.rows])
-        own = {role: column_name(self.roles.column(role)) for role in (ANSWER, RIVAL)}
-        for column in self.roles.spans:
+        own = {role: column_name(self.options.column(role)) for role in (ANSWER, RIVAL)}
+        for column in self.options.spans:
             name = column_name(column)
             if column in fields or (not self.prompts and name in (EVIDENCE, QUESTION)):
                 continue
-            if own.get(name) == name and (name == ANSWER or self.prompts or self.roles.rival):
+            if own.get(name) == name and (name == ANSWER or self.prompts or self.options.rival):
                 built_in.append(name)  # Its cells hold aliases, any of which may be the span.
             else:
                 spans[column] = [row.text(self._use(column)) for row in self.rows]
         return spans, built_in
-
-    def _same_text(self) -> bool:
-        """Whether stored offsets still count in the text that they were made for."""
-        return self.roles.prompt in (None, "prompt")
 
     def _unused(self) -> list[dict[str, Any]] | None:
         used = {"", *(key for column in self.used for key in self.header.find(column))}
@@ -221,3 +213,70 @@ def _storable(cell: Any) -> Any:
     if isinstance(cell, Shown | Unusable):
         return cell.value if isinstance(cell, Shown) else ""
     return cell if isinstance(cell, str | int | float | list | dict) else str(cell)
+
+
+def rows_by_task(rows: Sequence[Row]) -> dict[str, list[Row]]:
+    """The rows of each task, by its name, or by its question where it has none."""
+    tasks: dict[str, list[Row]] = {}
+    named = {row.text("question"): name for row in rows if (name := row.text("task"))}
+    for row in rows:
+        question, name = row.needed("question"), row.text("task")
+        if not name and question in named:
+            raise row.error(
+                f'"task" is empty, but other rows with this question are in "{named[question]}". '
+                "Fill in the task's name on every row."
+            )
+        tasks.setdefault(name or question, []).append(row)
+    _refuse_lookalikes(tasks, "question")
+    return tasks
+
+
+def _rows_by_name(rows: Sequence[Row], default: str) -> dict[str, list[Row]]:
+    """The rows of each task, by its name. Where no row gives one, all are one task."""
+    if not any(row.text("task") for row in rows):
+        return {default: list(rows)}
+    tasks: dict[str, list[Row]] = {}
+    for row in rows:
+        tasks.setdefault(row.needed("task"), []).append(row)
+    _refuse_lookalikes(tasks, "task")
+    return tasks
+
+
+def _questions_of(rows: Sequence[Row]) -> list[str]:
+    """Each row's question. Those that differ only in typography take their first spelling."""
+    firsts: dict[str, str] = {}
+    questions = [row.needed("question") for row in rows]
+    spelling = {
+        q: firsts.setdefault(plain(INVISIBLE.sub("", q)), q) for q in dict.fromkeys(questions)
+    }
+    return [
+        question if row.exact else spelling[question]
+        for row, question in zip(rows, questions, strict=True)
+    ]
+
+
+def shared_list(rows: Sequence[Row], column: str) -> list[str]:
+    """A list that these rows share. One may give it, and the others must not differ."""
+    given = [(row, texts) for row in rows if (texts := row.texts(column))]
+    for row, texts in given:
+        if set(texts) != set(given[0][1]):
+            raise row.error(
+                f'"{column}" differs from that of row {given[0][0].number}, for the same question. '
+                "Make them the same, or fill it in only once."
+            )
+    return given[0][1] if given else []
+
+
+def _refuse_lookalikes(tasks: dict[str, list[Row]], column: str) -> None:
+    """A slip in a task's name or question would quietly split its rows between two tasks."""
+    firsts: dict[tuple[str, ...], str] = {}
+    for name, (row, *_) in tasks.items():
+        first = firsts.setdefault((plain_name(name), plain_name(row.text(column))), name)
+        if first != name and not (row.exact and tasks[first][0].exact):
+            slip = "case, spacing or punctuation"
+            if unseen := INVISIBLE.search(name + first):
+                slip += f", or the unseen U+{ord(unseen[0]):04X} ({unicodedata.name(unseen[0])})"
+            raise row.error(
+                f'"{name}" differs from "{first}" in row {tasks[first][0].number} only in {slip}. '
+                'Spell them alike, or give each a distinct "task".'
+            )

@@ -1,4 +1,4 @@
-"""Does a text state an answer?"""
+"""Finding an answer, a span or a claim in a text, whatever its case and typography."""
 
 import itertools
 import re
@@ -32,6 +32,18 @@ UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
 # What makes "C" part of "C++" or "C#", and "3" part of "3.14", "1,300" or "-3".
 _GOES_ON = re.compile(r"(?<=[\w+])(?:#|\+\+)|(?<=\+)\+|(?<=\d)[.,]\d")
 _BEGAN_EARLIER = re.compile(r"(?<=\d[.,])\d|(?<=[-−])(?<![\w-][-−])\d")
+
+FUNCTION_WORDS = frozenset(
+    re.findall(
+        r"\w+",
+        """a an the of in on at to by for from with as and or is are was were be been being am has
+        have had do does did will would can could shall should may might must it its this that these
+        those he she they his her their you your who whom which what s if than then there""",
+    )
+)
+_NEGATION = re.compile(r"\b(?:not|no|never|cannot|none|neither|nobody|nothing|\w+n't)\b")
+_SENTENCE_END = re.compile(r"(?<=[^\W\d_]{3}[.!?])[\"')]*\s|(?<=\d[.!?])\s|[\n。]")
+_SUFFIX = re.compile(r"(?<=\w{3})(?:ing|i?ed|i?es|ly|[esy])$")
 
 
 def mentions(text: str, aliases: Iterable[str]) -> bool:
@@ -94,8 +106,13 @@ def plain(text: str) -> str:
 
 
 def plain_label(label: str) -> str:
-    """A label without what a slip of the hand changes: case, spacing, a final full stop or ".0"."""
+    """A label without case, spacing, a final full stop or ".0", to find those that look alike."""
     return re.sub(r"(?<=\d)\.0+\Z", "", plain(INVISIBLE.sub("", label)).casefold().rstrip("."))
+
+
+def plain_name(name: str) -> str:
+    """A task's name or question without case, spacing and final punctuation."""
+    return plain(INVISIBLE.sub("", name)).casefold().rstrip(" .?!")
 
 
 def _typed(text: str) -> str:
@@ -117,7 +134,7 @@ def _keeps_case(alias: str) -> bool:
 
 
 def _is_whole(text: str, start: int, end: int) -> bool:
-    def prefixed() -> bool:  # With one letter before them, many short words are other words.
+    def prefixed() -> bool:  # A particle before a word of two letters often spells another word.
         return end - start > 2 and bool(_PARTICLES_BEFORE.search(text, max(start - 5, 0), start))
 
     def suffixed() -> bool:
@@ -136,3 +153,31 @@ def _joined(neighbour: str, edge: str) -> bool:
     if not neighbour or UNSPACED.search(neighbour + edge):
         return False
     return unicodedata.category(neighbour)[0] in "LMN"
+
+
+def negations(text: str) -> int:
+    """How many words of denial the text has."""
+    return len(_NEGATION.findall(plain(text).casefold()))
+
+
+def support(passage: str, claim: str) -> float:
+    """The largest share of a claim's words in one sentence that is negated if the claim is.
+
+    It is 0 if the passage lacks any of them, as the one that is missing may be the point.
+    """
+    wanted, denies = _stems(claim), negations(claim) > 0
+    if not wanted <= _stems(passage):
+        return 0.0
+    # A claim of several sentences can only be found in the passage as a whole.
+    several = len(_SENTENCE_END.split(claim.strip())) > 1
+    shares = (
+        len(wanted & _stems(sentence)) / max(len(wanted), 1)
+        for sentence in ([passage] if several else _SENTENCE_END.split(passage))
+        if several or (negations(sentence) > 0) == denies
+    )
+    return max(shares, default=0.0)
+
+
+def _stems(text: str) -> set[str]:
+    words = WORD.findall(_NEGATION.sub(" ", plain(text).casefold()))
+    return {_SUFFIX.sub("", word) for word in words if word not in FUNCTION_WORDS}

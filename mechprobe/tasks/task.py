@@ -1,17 +1,26 @@
-"""Tasks: the examples that a model reads, and the labels that a probe predicts."""
+"""The one form of every task: examples for a model to read, with their spans, answers and labels.
+
+An example is given as token ids, or as *parts* of text, around which `prompts/` puts a frame:
+
+    a prompt                 [prompt]              no frame
+    a chat                   [each turn's text]    the model's chat template, by `speakers_of`
+    question and evidence    [evidence, question]  a template
+"""
 
 import dataclasses
+import hashlib
 import itertools
+import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Self
 
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.positions import Role
 from mechprobe.locations.spans import ANSWER, EVIDENCE, QUESTION, RIVAL, Span
-from mechprobe.tasks.examples import (
-    Examples,
+from mechprobe.tasks.matching import is_verdict, mentions, place_of, spans
+from mechprobe.tasks.values import (
     as_aliases,
     as_column,
     as_list,
@@ -21,13 +30,35 @@ from mechprobe.tasks.examples import (
     is_missing,
     is_text,
 )
-from mechprobe.tasks.matching import is_verdict, place_of, spans
 from mechprobe.text import listed
+
+Spans = Mapping[str, Sequence[str | tuple[int, int]]]
+"""By name, each example's span: its text, or its start and stop in characters."""
+
+# The fields that may hold a list, or lists by name, with an entry per example.
+_COLUMNS = (
+    *("question", "evidence", "prompts", "input_ids", "spans", "labels", "targets"),
+    *("answers", "answer_ids", "rivals", "truths", "own_entities"),
+    *("groups", "is_test", "rows", "other_columns"),
+)
+# Stored files know tasks by their digests. These fields are hashed even where they are empty, and
+# the others only where they are given, so that a new field changes no digest.
+_HASHED_OF_TEXT = ("question", "evidence", "labels", "answers", "truth", "entities", "groups")
+_HASHED_OF_IDS = ("labels", "groups")
+
+_CONVERTERS: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(("truth", "entities", "notes", "tokens", "roles"), as_texts),
+    **dict.fromkeys(("answers", "rivals", "truths", "own_entities"), as_aliases),
+    **dict.fromkeys(("prompts", "is_test"), as_list),
+    "groups": lambda groups: as_column("groups", groups),
+    "rows": lambda rows: list(map(int, rows)),
+    "other_columns": list,
+}
 
 
 @dataclass(frozen=True, repr=False)
-class ProbeTask(Examples):
-    """Examples of text: a question after each passage of evidence, or prompts as they are.
+class Task:
+    """Examples for a model to read: questions after evidence, whole prompts, or token ids.
 
     Args:
         question: The one question, or one per example.
@@ -49,6 +80,7 @@ class ProbeTask(Examples):
         notes: What was done to the examples as they were read. Results keep these as warnings.
         is_test: A split of your own: whether each example is held out.
         other_columns: Per example, its row's unread cells, which `write_tasks` keeps.
+        input_ids: In place of text. With `answer_ids`, `tokens` and `roles`, see `TokenTask`.
 
     Raises:
         MechprobeError: The columns differ in length, a span is not in its example, or a group
@@ -68,69 +100,29 @@ class ProbeTask(Examples):
     truth: Sequence[str] = ()
     entities: Sequence[str] = ()
     groups: Sequence[str] | None = None
-    source: str = dataclasses.field(default="", compare=False)
-    rows: Sequence[int] | None = dataclasses.field(default=None, compare=False)
+    source: str = field(default="", compare=False)
+    rows: Sequence[int] | None = field(default=None, compare=False)
     prompts: Sequence[str] | None = None
     chat: bool = False
-    spans: Mapping[str, Sequence[str | tuple[int, int]]] = dataclasses.field(default_factory=dict)
+    spans: Spans = field(default_factory=dict)
     rivals: Sequence[Sequence[str]] | None = None
     truths: Sequence[Sequence[str]] | None = None
-    targets: Mapping[str, Sequence[float]] = dataclasses.field(default_factory=dict)
-    notes: Sequence[str] = dataclasses.field(default=(), compare=False)
+    targets: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    notes: Sequence[str] = field(default=(), compare=False)
     own_entities: Sequence[Sequence[str]] | None = None
     is_test: Sequence[bool] | None = None
-    other_columns: Sequence[Mapping[str, Any]] | None = dataclasses.field(
-        default=None, compare=False
-    )
-
-    _PER_EXAMPLE = (
-        *("question", "evidence", "labels", "answers", "groups", "rows"),
-        *("prompts", "spans", "rivals", "truths", "targets", "own_entities", "other_columns"),
-        "is_test",
-    )
-    _ALWAYS_HASHED = (
-        *("question", "evidence", "labels", "name", "answers", "truth", "entities", "groups"),
-    )
+    other_columns: Sequence[Mapping[str, Any]] | None = field(default=None, compare=False)
+    input_ids: Sequence[Sequence[int]] = ()
+    answer_ids: Sequence[int] = ()
+    tokens: Sequence[str] = ()
+    roles: Sequence[Role] = ()
 
     def __post_init__(self) -> None:
-        questions = as_list(self.question)
-        evidence = as_list(self.evidence)
-        if self.prompts is not None and (evidence or any(questions)):
-            raise MechprobeError("Give a task either prompts, or a question and evidence.")
-        if self.prompts is None and not (questions and all(map(is_text, questions))):
-            raise MechprobeError("A task's question is empty. Give the text to ask the model.")
-        if self.chat and self.prompts is None:
-            raise MechprobeError(
-                "chat is for a task of prompts. Leave it out: a question and its evidence always "
-                "go through the model's chat template."
-            )
-        shared = len(set(questions)) == 1 and len(questions) in (1, len(evidence))
-        self._settle(
-            question=questions[0] if shared else questions,
-            name=self.name or (questions[0] if shared else "questions") or "prompts",
-            evidence=evidence,
-            labels=as_column("labels", self.labels),
-            answers=as_aliases(self.answers),
-            truth=as_texts(self.truth),
-            entities=as_texts(self.entities),
-            groups=None if self.groups is None else as_column("groups", self.groups),
-            rows=None if self.rows is None else [int(row) for row in self.rows],
-            prompts=None if self.prompts is None else as_list(self.prompts),
-            chat=bool(self.chat),
-            spans={
-                name: list(map(as_span, given)) for name, given in as_named("spans", self.spans)
-            },
-            rivals=as_aliases(self.rivals),
-            truths=as_aliases(self.truths),
-            targets=dict(as_named("targets", self.targets)),
-            notes=as_texts(self.notes),
-            own_entities=as_aliases(self.own_entities),
-            is_test=None if self.is_test is None else as_list(self.is_test),
-            other_columns=None if self.other_columns is None else list(self.other_columns),
-        )
+        self._normalise()
+        self._check_lengths()
         self._share("truth", "truths")
         self._share("entities", "own_entities")
-        for example, passage in enumerate(self.passages):
+        for example, passage in enumerate(self.prompts or self.evidence):
             if not is_text(passage):
                 raise MechprobeError(
                     f"{self.where(example)}: the {'prompt' if self.prompts else 'evidence'} is "
@@ -138,34 +130,48 @@ class ProbeTask(Examples):
                 )
         if self.labels and self.targets:
             raise MechprobeError(f'Give the task "{self.name}" labels or targets, not both.')
-        self._settle(targets={name: self._numbers(name) for name in self.targets})
+        self._set(targets={name: self._numbers(name) for name in self.targets})
         for name in self.spans:
             self.locate(name)
         if self.is_test is not None:
-            self._settle(is_test=self._sides(self.is_test))
+            self._set(is_test=self._sides(self.is_test))
 
     def __len__(self) -> int:
-        return len(self.labels) or len(self.passages)
+        return len(self.labels or self.prompts or self.evidence or self.input_ids)
+
+    def __repr__(self) -> str:
+        predicted = ", ".join(self.targets) or f"{len(set(self.labels))} labels"
+        return f"Task({self.name!r}, {len(self)} examples, {predicted})"
 
     @property
     def passages(self) -> Sequence[str]:
-        """What sets each example apart: its evidence, or its whole prompt."""
-        return self.evidence if self.prompts is None else self.prompts
+        """What sets each example apart: its evidence, its whole prompt, or its ids written out."""
+        return self.prompts or self.evidence or list(map(self.text_of, range(len(self))))
 
     @property
     def shared_question(self) -> str:
-        """The question that all examples have in common. It is empty where there is none."""
-        return self.question if isinstance(self.question, str) else ""
+        """The question that all examples have in common, if any. Of ids, it is their `tokens`."""
+        return " ".join(self.tokens) or (self.question if isinstance(self.question, str) else "")
+
+    @property
+    def has_text(self) -> bool:
+        """Whether the examples are text, and not only ids."""
+        return bool(self.prompts or self.evidence)
+
+    @property
+    def passage_noun(self) -> str:
+        """What messages call one of the `passages`."""
+        return "passage" if self.evidence else "prompt"
 
     @property
     def span_names(self) -> list[str]:
         """The spans that positions may name."""
-        own = [] if self.prompts else [EVIDENCE, QUESTION]
+        own = [EVIDENCE, QUESTION] if self.evidence else []
         stated = [name for name, given in ((ANSWER, self.answers), (RIVAL, self.rivals)) if given]
         return list(dict.fromkeys([*self.spans, *own, *stated]))
 
     def question_of(self, example: int) -> str:
-        """An example's question. It is empty in a task of prompts."""
+        """An example's question. It is empty in a task of prompts or ids."""
         return self.question if isinstance(self.question, str) else self.question[example]
 
     def truth_of(self, example: int) -> Sequence[str]:
@@ -176,18 +182,41 @@ class ProbeTask(Examples):
         """The subject and relation of an example's question."""
         return self.own_entities[example] if self.own_entities else self.entities
 
+    def answer_of(self, example: int) -> Sequence[str]:
+        """The aliases of an example's answer. An id is written out."""
+        if self.answer_ids:
+            return [str(self.answer_ids[example])]
+        return self.answers[example] if self.answers else []
+
+    def parts_of(self, example: int) -> list[str]:
+        """An example's own texts, in the order in which the model reads them."""
+        if self.input_ids:
+            return ["".join(f" {token}" for token in self.input_ids[example])]
+        if self.prompts:
+            return [self.prompts[example]]
+        return [self.evidence[example], self.question_of(example)]
+
+    def speakers_of(self, example: int) -> tuple[str, ...]:
+        """Where an example is a chat, the role of the message that each of its parts is."""
+        return ("user",) if self.chat else ()
+
     def text_of(self, example: int) -> str:
-        """The text that spans lie in: the prompt, or the evidence, a newline and the question."""
-        if self.prompts is not None:
-            return self.prompts[example]
-        return f"{self.evidence[example]}\n{self.question_of(example)}"
+        """The text that spans lie in: the example's parts, with a newline between them."""
+        return "\n".join(self.parts_of(example))
+
+    def states_answer(self, example: int) -> bool:
+        """Whether an example's passage names its answer, or its label in a task of no answers."""
+        label = [self.labels[example]] if self.labels else []
+        aliases = self.answers[example] if self.answers else label
+        return self.has_text and mentions(self.passages[example], aliases)
 
     def find(self, span: str) -> list[Span | None]:
         """Where a span lies in `text_of` each example, or None where it doesn't."""
         if span not in self.span_names:
-            known = f"Choose from {', '.join(self.span_names)}, or name" if self.span_names else ""
+            names = ", ".join(self.span_names)
+            remedy = f"Choose from {names}, or name" if names else "Name"
             raise MechprobeError(
-                f'Task "{self.name}" has no span {span!r}. {known or "Name"} the column that holds '
+                f'Task "{self.name}" has no span {span!r}. {remedy} the column that holds '
                 f"its text: {'--answer' if span == ANSWER else '--spans'} on the command line."
             )
         return [self._find(span, example) for example in range(len(self))]
@@ -197,10 +226,11 @@ class ProbeTask(Examples):
         found = self.find(span)
         if lacking := [example for example, place in enumerate(found) if place is None]:
             given: Any = self.spans.get(span) or (self.answers if span == ANSWER else self.rivals)
+            first = given[lacking[0]]
             within = "prompt" if self.prompts or span in self.spans else "evidence"
             raise MechprobeError(
                 f'{self.where_all(lacking)}: the span "{span}" is not in the {within}; the first '
-                f"is {repr(first) if (first := given[lacking[0]]) else 'empty'}. "
+                f"is {repr(first) if first else 'empty'}. "
                 "Spell it as it stands there, or leave out "
                 f"{'that row' if len(lacking) == 1 else f'those {len(lacking)} rows'} with "
                 "--drop-unmatched (drop_unmatched=True)."
@@ -211,21 +241,135 @@ class ProbeTask(Examples):
         """Name an example as its author would look for it."""
         return self.where_all([example])
 
-    def where_all(self, examples: Sequence[int]) -> str:
-        """Name several examples so."""
-        if self.rows is None:
-            return f'Task "{self.name}", {listed("example", examples)}'
-        rows = list(dict.fromkeys(self.rows[example] for example in examples))
-        return f"{self.source or self.name}, {listed('row', rows)}"
+    def where_all(self, examples: Iterable[int]) -> str:
+        """As in "a.csv, rows 4, 9"."""
+        origin = f'Task "{self.name}"' if self.rows is None else self.source or self.name
+        return f"{origin}, {self.numbered(examples)}"
+
+    def numbered(self, examples: Iterable[int]) -> str:
+        """As in "rows 4, 9", or "examples 2, 7" in a task that was read from no table."""
+        numbers = dict.fromkeys(self.rows[i] if self.rows else i for i in examples)
+        return listed("row" if self.rows else "example", list(numbers))
+
+    def select(self, examples: Iterable[int] | Iterable[bool] | slice) -> Self:
+        """The same task with only some examples: numbers from 0, a slice, or a mask."""
+        everything = range(len(self))
+        kept = list(everything[examples]) if isinstance(examples, slice) else as_list(examples)
+        if len(kept) == len(self) and all(isinstance(example, bool) for example in kept):
+            kept = list(itertools.compress(everything, kept))
+        if not kept:
+            raise MechprobeError(f'Task "{self.name}" has no examples. Give it some.')
+        for example in kept:
+            if type(example) is not int or not -len(self) <= example < len(self):
+                raise MechprobeError(
+                    f'Task "{self.name}" has no example {example!r}. Give numbers from 0 to '
+                    f"{len(self) - 1}, or a mask of {len(self)} booleans."
+                )
+
+        def taken(column: Any) -> Any:
+            if isinstance(column, Mapping):
+                return {name: taken(values) for name, values in column.items()}
+            return [column[i] for i in kept] if column and isinstance(column, list) else column
+
+        return dataclasses.replace(self, **{name: taken(getattr(self, name)) for name in _COLUMNS})
+
+    def without_unmatched(self, spans: Iterable[str]) -> Self:
+        """The task less the examples that lack any of these spans, with a note that says which."""
+        task = self
+        for span in dict.fromkeys(spans) if self.has_text else ():
+            task = task._kept(span, [place is not None for place in task.find(span)])
+        return task
+
+    def with_spans(self, spans: Spans, *, drop_unmatched: bool = False) -> Self:
+        """The task with these spans. An example that lacks one is an error, or is dropped."""
+        task = self
+        for name in spans if drop_unmatched else ():
+            found = [bool(place_of(task.text_of(i), own)) for i, own in enumerate(spans[name])]
+            task = task._kept(name, found)
+            spans = {other: list(itertools.compress(own, found)) for other, own in spans.items()}
+        return dataclasses.replace(task, spans=spans) if spans else task
+
+    def with_passages(self, passages: Sequence[str], **changes: Any) -> Self:
+        """The task with other prompts or evidence, and any other fields changed."""
+        changes["prompts" if self.prompts else "evidence"] = passages
+        return dataclasses.replace(self, **changes)
+
+    def digest(self) -> str:
+        """A hash of the content, whichever file and rows it came from."""
+        always = _HASHED_OF_IDS if self.input_ids else _HASHED_OF_TEXT
+        given = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.compare}
+        return _hash({name: value for name, value in given.items() if value or name in always})
+
+    def example_digests(self) -> list[str]:
+        """A hash of what each example shows the model, to know it again in another task."""
+        questions = map(self.question_of, range(len(self)))
+        shown = (self.input_ids, self.answer_ids) if self.input_ids else (questions, self.passages)
+        return [_hash(pair)[:16] for pair in zip(*shown, strict=True)]
+
+    def _set(self, **fields: Any) -> None:
+        for name, value in fields.items():
+            object.__setattr__(self, name, value)
+
+    def _normalise(self) -> None:
+        """Store every field as plain lists, whatever was passed."""
+        questions, evidence = as_list(self.question), as_list(self.evidence)
+        ids = [[int(token) for token in example] for example in self.input_ids]
+        asks = self.prompts is None and not ids
+        if not asks and (evidence or any(questions)):
+            raise MechprobeError("Give a task either prompts, or a question and evidence.")
+        of_text = any(own is not None for own in (self.prompts, self.answers, self.rivals))
+        of_ids = any(map(len, (self.answer_ids, self.tokens, self.roles)))
+        if (ids and (of_text or len(self.spans))) or (of_ids and not ids):
+            raise MechprobeError("Give a task either text or ids. For ids, use mp.tasks.TokenTask.")
+        if asks and not (questions and all(map(is_text, questions))):
+            raise MechprobeError("A task's question is empty. Give the text to ask the model.")
+        if self.chat and self.prompts is None:
+            raise MechprobeError(
+                "chat is for a task of prompts. Leave it out: a question and its evidence always "
+                "go through the model's chat template."
+            )
+        shared = len(set(questions)) == 1 and len(questions) in (1, len(evidence))
+        self._set(
+            question=questions[0] if shared else questions,
+            name=self.name or (questions[0] if shared else "questions") or "prompts",
+            evidence=evidence,
+            labels=as_column("labels", self.labels),
+            chat=bool(self.chat),
+            spans={name: list(map(as_span, own)) for name, own in as_named("spans", self.spans)},
+            targets=dict(as_named("targets", self.targets)),
+            input_ids=ids,
+            answer_ids=[int(token) for token in self.answer_ids],
+        )
+        for name, convert in _CONVERTERS.items():
+            if (given := getattr(self, name)) is not None:
+                self._set(**{name: convert(given)})
+
+    def _check_lengths(self) -> None:
+        if not len(self):
+            raise MechprobeError(f'Task "{self.name}" has no examples. Give it some.')
+        optional = ["labels", "evidence"] if self.prompts or self.input_ids else ["labels"]
+        optional += [] if self.input_ids else ["input_ids", "answer_ids"]
+        for name in _COLUMNS:
+            value = getattr(self, name)
+            for title, column in (value if isinstance(value, dict) else {name: value}).items():
+                given = isinstance(column, list) and (column or name not in optional)
+                if given and len(column) != len(self):
+                    raise MechprobeError(
+                        f'Task "{self.name}" has {len(self)} '
+                        f"{'labels' if self.labels else 'examples'} but {len(column)} entries in "
+                        f"{title}. Give one of each per example."
+                    )
+        if {len(self.roles), *map(len, self.input_ids)} != {len(self.tokens)}:
+            raise MechprobeError(
+                f'Task "{self.name}" names {len(self.tokens)} tokens. '
+                "Give as many roles, and as many ids in every example."
+            )
 
     def _share(self, shared: str, own: str) -> None:
         """Hold a list once where all examples have the same, and else per example."""
         if lists := [aliases or getattr(self, shared) for aliases in getattr(self, own) or ()]:
             same = lists.count(lists[0]) == len(lists)
-            self._settle(**{shared: lists[0] if same else [], own: None if same else lists})
-
-    def _optional(self) -> tuple[str, ...]:
-        return ("labels",) if self.prompts is None else ("labels", "evidence")
+            self._set(**{shared: lists[0] if same else [], own: None if same else lists})
 
     def _find(self, span: str, example: int) -> Span | None:
         text, passage = self.text_of(example), self.passages[example]
@@ -239,13 +383,26 @@ class ProbeTask(Examples):
         stated = [Span(*place) for alias in aliases for place in spans(passage, alias)]
         return max(stated, key=lambda place: (place.stop, -place.start), default=None)
 
+    def _kept(self, span: str, found: list[bool]) -> Self:
+        if all(found):
+            return self
+        lacking = self.where_all(example for example, has in enumerate(found) if not has)
+        if not any(found):
+            raise MechprobeError(
+                f'{lacking}: no example of "{self.name}" has the span "{span}", so none would be '
+                "left. Name a column whose text stands in the prompts."
+            )
+        note = f'dropped {found.count(False)} of {len(self)} examples that lack the span "{span}"'
+        return dataclasses.replace(self.select(found), notes=[*self.notes, f"{note} ({lacking})."])
+
     def _sides(self, given: Sequence[Any]) -> list[bool]:
         for example, side in enumerate(given):
             if is_missing(side) or side not in (True, False):
                 raise MechprobeError(f"{self.where(example)}: is_test is {side!r}. Give a boolean.")
         groups = self.groups or ()
         tested = set(itertools.compress(groups, given))
-        if both := [g for g, side in zip(groups, given, strict=False) if not side and g in tested]:
+        trained = (group for group, side in zip(groups, given, strict=False) if not side)
+        if both := [group for group in trained if group in tested]:
             rows = [example for example, group in enumerate(groups) if group == both[0]]
             more = f", as do {len(set(both)) - 1} more" if len(set(both)) > 1 else ""
             raise MechprobeError(
@@ -268,19 +425,26 @@ class ProbeTask(Examples):
                 )
         return numbers
 
-    def _shown(self) -> Iterable[object]:
-        return ((self.question_of(i), passage) for i, passage in enumerate(self.passages))
 
-    def __repr__(self) -> str:
-        predicted = ", ".join(self.targets) or f"{len(set(self.labels))} labels"
-        return f"ProbeTask({self.name!r}, {len(self)} examples, {predicted})"
+ProbeTask = Task  # Its public name.
 
 
-@dataclass(frozen=True, repr=False)
-class TokenTask(Examples):
+def TokenTask(
+    input_ids: Sequence[Sequence[int]],
+    answer_ids: Sequence[int],
+    labels: Sequence[str] | Sequence[int],
+    tokens: Sequence[str],
+    roles: Sequence[Role],
+    *,
+    name: str = "tokens",
+    groups: Sequence[str] | None = None,
+) -> Task:
     """A task for a model with no tokenizer: prompts of equal length, each with one answer token.
 
     Every position counts as the question. `tokens` and `roles` name the positions in figures.
+
+    Returns:
+        A task like any other, whose examples are ids.
 
     Raises:
         MechprobeError: The examples, tokens and roles differ in length.
@@ -288,43 +452,29 @@ class TokenTask(Examples):
     Example:
         mp.tasks.TokenTask([[0, 1], [0, 2]], [3, 4], ["a", "b"], ["x", "y"], ["other", "entity"])
     """
+    if not len(input_ids):
+        raise MechprobeError(f'Task "{name}" has no examples. Give it some.')
+    return Task(
+        labels=as_column("labels", labels),
+        name=name,
+        groups=groups,
+        input_ids=input_ids,
+        answer_ids=answer_ids,
+        tokens=tokens,
+        roles=roles,
+    )
 
-    input_ids: Sequence[Sequence[int]]
-    answer_ids: Sequence[int]
-    labels: Sequence[str]
-    tokens: Sequence[str]
-    roles: Sequence[Role]
-    _: KW_ONLY
-    name: str = "tokens"
-    groups: Sequence[str] | None = None
 
-    _PER_EXAMPLE = ("input_ids", "answer_ids", "labels", "groups")
-    _ALWAYS_HASHED = (*_PER_EXAMPLE, "tokens", "roles", "name")
-
-    def __post_init__(self) -> None:
-        self._settle(
-            input_ids=[[int(token) for token in ids] for ids in self.input_ids],
-            answer_ids=[int(token) for token in self.answer_ids],
-            labels=as_column("labels", self.labels),
-            tokens=as_texts(self.tokens),
-            roles=as_texts(self.roles),
-            groups=None if self.groups is None else as_column("groups", self.groups),
+def check_is_task(task: object, *, text: bool = False) -> None:
+    """Refuse anything but one task, and with `text`, a task of token ids too."""
+    if not isinstance(task, Task):
+        raise MechprobeError(
+            f"Expected one task, not a {type(task).__name__}. read_tasks returns a list: "
+            "take one from it, or give them all to sweep."
         )
-        if {len(self.roles), *map(len, self.input_ids)} != {len(self.tokens)}:
-            raise MechprobeError(
-                f'Task "{self.name}" names {len(self.tokens)} tokens. '
-                "Give as many roles, and as many ids in every example."
-            )
-
-    def where(self, example: int) -> str:
-        """Name an example as its author would look for it."""
-        return f'Task "{self.name}", example {example}'
-
-    def _shown(self) -> Iterable[object]:
-        return zip(self.input_ids, self.answer_ids, strict=True)
-
-    def __repr__(self) -> str:
-        return f"TokenTask({self.name!r}, {len(self)} examples, {len(set(self.labels))} labels)"
+    if text and not task.has_text:
+        raise MechprobeError(f'Task "{task.name}" has token ids. Give a task of text.')
 
 
-Task = ProbeTask | TokenTask
+def _hash(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

@@ -1,21 +1,38 @@
 """Variants of a task, with more text before each question or prompt."""
 
-import dataclasses
 import random
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from mechprobe.arguments import as_indices
 from mechprobe.errors import MechprobeError
-from mechprobe.tasks.bundled import irrelevant_passages
 from mechprobe.tasks.matching import is_verdict, mentions
-from mechprobe.tasks.task import ProbeTask
+from mechprobe.tasks.task import Task, check_is_task
 from mechprobe.tasks.twins import effective_groups
 
 
+def irrelevant_passages() -> list[str]:
+    """Model-written passages on everyday matters, which bear on no bundled question.
+
+    Returns:
+        The passages.
+
+    Example:
+        print(mp.tasks.irrelevant_passages()[0])
+    """
+    return data_lines(Path(__file__).with_name("irrelevant.txt"))
+
+
+def data_lines(path: Path) -> list[str]:
+    """The lines of a text file that ships with mechprobe, without its comments."""
+    lines = path.read_text(encoding="utf-8").splitlines()
+    return [line for line in lines if line and not line.startswith("#")]
+
+
 def with_irrelevant(
-    task: ProbeTask, count: int, passages: Iterable[str] | None = None, *, seed: int = 0
-) -> ProbeTask:
+    task: Task, count: int, passages: Iterable[str] | None = None, *, seed: int = 0
+) -> Task:
     """The task with `count` irrelevant passages after each example's own evidence.
 
     In a task of prompts they go before the prompt, so that it still ends as it did.
@@ -40,7 +57,7 @@ def with_irrelevant(
     Example:
         longer = mp.tasks.with_irrelevant(task, 2)
     """
-    check_text_task(task)
+    check_is_task(task, text=True)
     (count,), (seed,) = _counts("count", [count]), as_indices("seed", [seed])
     pool = _pool(task, irrelevant_passages() if passages is None else passages)
     if count > len(pool):
@@ -53,19 +70,19 @@ def with_irrelevant(
         generator, left = random.Random(f"{seed} {unit}"), list(pool)
         return [left.pop(generator.randrange(len(left))) for _ in range(count)]
 
-    # A group may hold one label alone, but it never straddles a split, so a probe can't gain by it.
+    # Twins share a draw. It can't give a label away, since a group never straddles a split.
     units = task.groups or range(len(task))
     longer = [
         "\n\n".join([*drawn(unit), own] if task.prompts else [own, *drawn(unit)])
         for own, unit in zip(task.passages, units, strict=True)
     ]
-    # Twins that draw different passages are twins still, but could no longer be found.
+    # Twins are grouped now, as different added passages would hide them later.
     groups, notes = effective_groups(task)
     name = f"{task.name}, {count} irrelevant"
-    return _with_passages(task, longer, name=name, groups=groups, notes=[*task.notes, *notes])
+    return _lengthened(task, longer, name=name, groups=groups, notes=[*task.notes, *notes])
 
 
-def with_newlines(task: ProbeTask, counts: Iterable[int] = (0, 1, 2, 3)) -> ProbeTask:
+def with_newlines(task: Task, counts: Iterable[int] = (0, 1, 2, 3)) -> Task:
     """Every passage once for each count, with as many newlines after it. The count is the label.
 
     In a task of prompts they go before the prompt. A passage's copies are one group. A tokenizer
@@ -85,7 +102,7 @@ def with_newlines(task: ProbeTask, counts: Iterable[int] = (0, 1, 2, 3)) -> Prob
     Example:
         moved = mp.tasks.with_newlines(task.select(range(10)))
     """
-    check_text_task(task)
+    check_is_task(task, text=True)
     chosen = _counts("counts", counts)
     if len(chosen) < 2:
         raise MechprobeError("counts become the labels, so give two or more different ones.")
@@ -94,7 +111,7 @@ def with_newlines(task: ProbeTask, counts: Iterable[int] = (0, 1, 2, 3)) -> Prob
     firsts = {passage: str(i) for i, passage in reversed(list(enumerate(passages)))}
     found, notes = effective_groups(task)
     groups = found or [firsts[passage] for passage in passages]
-    return _with_passages(
+    return _lengthened(
         task.select(example for example, _ in pairs),
         ["\n" * n + passages[i] if task.prompts else passages[i] + "\n" * n for i, n in pairs],
         name=f"{task.name}, newlines",
@@ -105,7 +122,7 @@ def with_newlines(task: ProbeTask, counts: Iterable[int] = (0, 1, 2, 3)) -> Prob
     )
 
 
-def _with_passages(task: ProbeTask, passages: list[str], **changes: Any) -> ProbeTask:
+def _lengthened(task: Task, passages: list[str], **changes: Any) -> Task:
     """The task with longer prompts or evidence, in which each span stays on the same words."""
 
     def moved(example: int, offset: int) -> int:
@@ -118,17 +135,7 @@ def _with_passages(task: ProbeTask, passages: list[str], **changes: Any) -> Prob
         ]
         for name in task.spans
     }
-    changes["prompts" if task.prompts else "evidence"] = passages
-    return dataclasses.replace(task, spans=spans, **changes)
-
-
-def check_text_task(task: object) -> None:
-    """Refuse anything but one task of text."""
-    if not isinstance(task, ProbeTask):
-        raise MechprobeError(
-            f"Expected one task of text, not a {type(task).__name__}. read_tasks returns a list: "
-            "take one from it."
-        )
+    return task.with_passages(passages, spans=spans, **changes)
 
 
 def _counts(option: str, values: Iterable[int]) -> tuple[int, ...]:
@@ -138,7 +145,7 @@ def _counts(option: str, values: Iterable[int]) -> tuple[int, ...]:
     return counts
 
 
-def _pool(task: ProbeTask, passages: Iterable[str]) -> list[str]:
+def _pool(task: Task, passages: Iterable[str]) -> list[str]:
     texts = list(passages) if isinstance(passages, Iterable) else [passages]
     if isinstance(passages, str) or not all(isinstance(text, str) for text in texts):
         raise MechprobeError("passages takes a list of texts, such as another task's evidence.")

@@ -1,4 +1,4 @@
-"""Writing task files and facts files that read back unchanged."""
+"""Writing task files that read back unchanged."""
 
 import json
 import os
@@ -9,11 +9,10 @@ from typing import Any
 
 from mechprobe.errors import MechprobeError
 from mechprobe.storage.files import PathLike, atomic_path, write_csv
-from mechprobe.storage.formats import FACTS, TASKS, VERSION_COLUMN
-from mechprobe.tasks.columns import column_name
-from mechprobe.tasks.facts import Fact
-from mechprobe.tasks.roles import OFFSETS, SPAN, SPLIT, TARGET
-from mechprobe.tasks.task import ProbeTask
+from mechprobe.storage.formats import TASKS, VERSION_COLUMN
+from mechprobe.tasks.options import OFFSETS, SPAN, SPLIT, TARGET
+from mechprobe.tasks.tables.columns import column_name
+from mechprobe.tasks.task import Task
 
 _Record = dict[str, Any]
 _COLUMNS = (
@@ -24,7 +23,7 @@ _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 
 
 def write_tasks(
-    tasks: ProbeTask | Sequence[ProbeTask], path: PathLike, *, writer: str | Sequence[str] = ""
+    tasks: Task | Sequence[Task], path: PathLike, *, writer: str | Sequence[str] = ""
 ) -> None:
     """Write tasks as CSV, TSV, JSON or JSON Lines, as the path's suffix says.
 
@@ -37,8 +36,8 @@ def write_tasks(
         mp.tasks.write_tasks(task, "passwords.jsonl")
     """
     tasks = list(tasks) if isinstance(tasks, Iterable) else [tasks]
-    if not all(isinstance(task, ProbeTask) for task in tasks):
-        raise MechprobeError("A task file holds text. Give ProbeTasks, and then the path.")
+    if not all(isinstance(task, Task) and task.has_text for task in tasks):
+        raise MechprobeError("A task file holds text. Give tasks of text, and then the path.")
     if not tasks:
         raise MechprobeError(f"There are no tasks to write to {path}. Give at least one.")
     ((name, count),) = Counter(task.name for task in tasks).most_common(1)
@@ -54,29 +53,11 @@ def write_tasks(
         )
     for record, name in zip(records, writers, strict=True):
         record["writer"] = name or record.get("writer", "")
-    _write(records, path)
+    write_records(records, path)
 
 
-def write_facts(facts: Sequence[Fact], path: PathLike) -> None:
-    """Write a facts file, in the format that the path's suffix says."""
-    records: list[_Record] = [
-        {
-            "task": fact.name,
-            "question": fact.question,
-            "claim": claim.text,
-            "label": claim.label,
-            "answer": list(claim.answer),
-            "truth": list(fact.truth),
-            "entities": list(fact.entities),
-            VERSION_COLUMN: FACTS.version,
-        }
-        for fact in facts
-        for claim in fact.claims
-    ]
-    _write(records, path)
-
-
-def _write(records: list[_Record], path: PathLike) -> None:
+def write_records(records: list[_Record], path: PathLike) -> None:
+    """Write a table in the format that the suffix says, leaving out its empty columns."""
     suffix = _suffix(path)
     keys = dict.fromkeys(key for record in records for key in record)
     filled = {key for record in records for key, cell in record.items() if cell not in ("", [])}
@@ -113,7 +94,7 @@ def _suffix(path: PathLike) -> str:
     return suffix
 
 
-def task_records(task: ProbeTask) -> Iterator[_Record]:
+def task_records(task: Task) -> Iterator[_Record]:
     """A task's rows in a task file."""
     for example in range(len(task)):
         if task.labels and not task.labels[example].strip():
@@ -140,7 +121,7 @@ def task_records(task: ProbeTask) -> Iterator[_Record]:
             else:
                 record[OFFSETS + name] = _json(span)
         for name, cell in (task.other_columns[example] if task.other_columns else {}).items():
-            # Under one of our names, it would be read as what it wasn't.
+            # Under one of our own names, the column would be misread.
             taken = column_name(name) in _COLUMNS or name.startswith((TARGET, SPAN, OFFSETS, SPLIT))
             record[f"original_{name}" if taken else name] = cell
         yield record

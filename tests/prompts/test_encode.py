@@ -39,6 +39,7 @@ def test_the_cue_opens_the_assistants_turn(task):
     assert CHAT.convert_ids_to_tokens(ids[:2]) == ["<s>", "▁["]
 
 
+@pytest.mark.slow
 def test_smollm2s_prompt_is_its_chat_template_with_no_added_bos(task):
     tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
     turn = [{"role": "user", "content": body(task)}]

@@ -6,12 +6,12 @@ import torch
 import mechprobe as mp
 from mechprobe.prompts.answers import encode_answer
 from tests import oracle
-from tests.checkpoints import llama_tokenizer
 
 POSITIONS = ["city:first", "city:last", "city", "paint", "last"]
+BYTE_LEVEL = pytest.param("byte-level", marks=pytest.mark.slow)  # It downloads GPT-2.
 
 
-@pytest.fixture(scope="module", params=["sentencepiece", "byte-level"])
+@pytest.fixture(scope="module", params=["sentencepiece", BYTE_LEVEL])
 def pair(request):
     if request.param == "sentencepiece":
         return request.getfixturevalue("llama"), request.getfixturevalue("reference")
@@ -95,6 +95,7 @@ def test_all_reads_every_token_of_equally_long_prompts(llama, reference):
     oracle.assert_matches(acts, reference)
 
 
+@pytest.mark.slow
 def test_chat_is_the_tokenizers_own_template(smol):
     task = mp.ProbeTask(prompts=["Is Oslo big?"], labels=[1], chat=True, spans={"city": ["oslo"]})
     acts = mp.capture(smol, task, "mlp_out", 0, "city")
@@ -141,10 +142,10 @@ def test_rows_that_lack_a_span_are_named_or_dropped_and_counted(llama, task):
         ("The year", "1066", " 1066"),
     ],
 )
-def test_an_answer_follows_after_one_space_where_one_belongs(gpt2, prompt, answer, written):
-    for tokenizer in (gpt2.tokenizer, llama_tokenizer()):
-        ids = tokenizer(prompt)["input_ids"] + encode_answer(prompt, answer, tokenizer)
-        assert tokenizer.decode(ids, skip_special_tokens=True) == prompt + written
+def test_an_answer_follows_after_one_space_where_one_belongs(pair, prompt, answer, written):
+    tokenizer = pair[0].tokenizer
+    ids = tokenizer(prompt)["input_ids"] + encode_answer(prompt, answer, tokenizer)
+    assert tokenizer.decode(ids, skip_special_tokens=True) == prompt + written
 
 
 def test_a_token_past_the_embedding_is_named(llama_folder):

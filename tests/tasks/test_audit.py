@@ -13,7 +13,7 @@ from scipy.stats import mannwhitneyu
 import mechprobe as mp
 from mechprobe.cli import main
 from mechprobe.tasks import audit, write_tasks
-from mechprobe.tasks.duplicates import NEAR, PassageIndex
+from mechprobe.tasks.audit.duplicates import NEAR, PassageIndex
 from mechprobe.tasks.matching import is_verdict, mentions, spans
 
 

@@ -12,7 +12,8 @@ import pytest
 
 import mechprobe as mp
 from mechprobe.cli import main
-from mechprobe.tasks import content, write_tasks
+from mechprobe.tasks import write_tasks
+from mechprobe.tasks.tables import grid
 from tests.tasks.test_reading import CLEAN, RECORDS, SAME, TOP, read
 
 INPUTS = Path(__file__).parent / "fixtures" / "inputs"
@@ -187,7 +188,7 @@ def test_damaged_packed_files_are_named(tmp_path):
 
 
 def test_the_size_limit_applies_unpacked(tmp_path, monkeypatch):
-    monkeypatch.setattr(content, "MAX_BYTES", 50_000)
+    monkeypatch.setattr(grid, "MAX_BYTES", 50_000)
     frame = pd.DataFrame({"prompt": ["word " * 200] * 1000})
     for packed in (gzip.compress(frame.to_csv().encode()), frame.to_parquet()):
         assert len(packed) < 10_000

@@ -12,8 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mechprobe as mp
-from mechprobe.tasks import grid, write_tasks
-from mechprobe.tasks.content import MAX_BYTES
+from mechprobe.tasks import write_tasks
+from mechprobe.tasks.tables import grid
+from mechprobe.tasks.tables.grid import MAX_BYTES
 
 HEADER = ["task", "question", "evidence", "label", "answer", "entities", "group"]
 QUESTION = "Who’s at the door?"

@@ -6,7 +6,7 @@ import pytest
 
 import mechprobe as mp
 from mechprobe.tasks import TokenTask, audit
-from mechprobe.tasks.continuous import check_classes
+from mechprobe.tasks.audit.labels import check_classes
 from mechprobe.tasks.twins import effective_groups
 from tests.tasks.test_files import INPUTS
 

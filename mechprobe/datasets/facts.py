@@ -2,20 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from mechprobe.storage.formats import FACTS
-from mechprobe.tasks.columns import Layout
+from mechprobe.storage.files import PathLike
+from mechprobe.storage.formats import FACTS, VERSION_COLUMN
+from mechprobe.tasks.build import rows_by_task, shared_list
 from mechprobe.tasks.matching import plain, plain_label
-from mechprobe.tasks.naming import constant, rows_by_task
-from mechprobe.tasks.rows import Row
-from mechprobe.tasks.task import ProbeTask
+from mechprobe.tasks.tables.columns import Layout
+from mechprobe.tasks.tables.rows import Row
+from mechprobe.tasks.task import Task
+from mechprobe.tasks.write import write_records
 
-FACTS_FILE = Layout(
-    "facts file",
-    ("question", "claim", "label"),
-    ("task", "answer", "truth", "entities"),
-    format=FACTS,
-)
+FACTS_FILE = Layout("facts file", ("question", "claim", "label"), format=FACTS)
 FACTUAL, COUNTERFACTUAL = "factual", "counterfactual"
 
 
@@ -38,11 +36,11 @@ class Fact:
     truth: tuple[str, ...] = ()
     entities: tuple[str, ...] = ()
 
-    def task(self, passages: Mapping[str, Sequence[str]], *, twins: bool) -> ProbeTask:
+    def task(self, passages: Mapping[str, Sequence[str]], *, twins: bool) -> Task:
         """The task with these passages per label. With `twins`, the labels' nth form a group."""
         examples = [(c, n, text) for c in self.claims for n, text in enumerate(passages[c.label])]
         answers = [claim.answer for claim, _, _ in examples]
-        return ProbeTask(
+        return Task(
             self.question,
             [text for _, _, text in examples],
             [claim.label for claim, _, _ in examples],
@@ -87,6 +85,25 @@ def _fact(name: str, rows: list[Row]) -> Fact:
         name,
         first,
         tuple(claims.values()),
-        tuple(constant(rows, "truth")) or answers.get(FACTUAL, ()),
-        tuple(constant(rows, "entities")),
+        tuple(shared_list(rows, "truth")) or answers.get(FACTUAL, ()),
+        tuple(shared_list(rows, "entities")),
     )
+
+
+def write_facts(facts: Sequence[Fact], path: PathLike) -> None:
+    """Write a facts file, in the format that the path's suffix says."""
+    records: list[dict[str, Any]] = [
+        {
+            "task": fact.name,
+            "question": fact.question,
+            "claim": claim.text,
+            "label": claim.label,
+            "answer": list(claim.answer),
+            "truth": list(fact.truth),
+            "entities": list(fact.entities),
+            VERSION_COLUMN: FACTS.version,
+        }
+        for fact in facts
+        for claim in fact.claims
+    ]
+    write_records(records, path)

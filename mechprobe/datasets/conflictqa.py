@@ -4,12 +4,11 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
+from mechprobe.datasets.facts import COUNTERFACTUAL, FACTUAL, Claim, Fact
 from mechprobe.errors import MechprobeError
-from mechprobe.tasks.columns import Header, Layout
-from mechprobe.tasks.facts import COUNTERFACTUAL, FACTUAL, Claim, Fact
-from mechprobe.tasks.matching import is_verdict, mentions, plain
-from mechprobe.tasks.rows import Row
-from mechprobe.tasks.wording import FUNCTION_WORDS, negations
+from mechprobe.tasks.matching import FUNCTION_WORDS, is_verdict, mentions, negations, plain
+from mechprobe.tasks.tables.columns import Header, Layout
+from mechprobe.tasks.tables.rows import Row
 from mechprobe.text import listed
 
 CONFLICTQA = Layout(
@@ -55,7 +54,7 @@ def select_facts(rows: Sequence[Row], top: int) -> tuple[list[Fact], list[str]]:
     else:
         notes.append("Each counterfactual's answer was cut from its sentence by a rule.")
     if blank := [f.name for f in facts.values() if not all(c.answer for c in f.claims)]:
-        names = ", ".join(blank[:10]) + ", ..." * (len(blank) > 10)
+        names = ", ".join(blank[:10]) + (", ..." if blank[10:] else "")
         notes.append(f"Facts with a claim whose answer is left empty: {len(blank)} ({names}).")
     notes.append("To correct answers or add entities, edit the file that --facts-only writes.")
     return list(facts.values()), notes

@@ -1,34 +1,93 @@
-"""The audit's checks of what a probe or a reply could get right for the wrong reason."""
+"""The audit's checks of the text: what it lacks, and what a probe or a reply could exploit."""
 
 import re
 from collections.abc import Iterator, Sequence
 
-from mechprobe.tasks.duplicates import NEAR, PassageIndex
-from mechprobe.tasks.findings import Finding, count, members, pairs, passage_noun, places, some
+from mechprobe.tasks.audit.duplicates import NEAR, PassageIndex
+from mechprobe.tasks.findings import Finding, count, members, pairs, some
 from mechprobe.tasks.matching import is_verdict, mentions, plain, plain_label
-from mechprobe.tasks.task import ProbeTask
+from mechprobe.tasks.task import Task
 from mechprobe.tasks.twins import can_split, repeat_keys, twin_keys
 
 _BY_DESIGN = 0.9  # A span that holds the answer so often is there to state it.
-_FEWEST_TEXTS = 10  # A span with fewer is a setting, such as a template, and no subject.
+_FEWEST_TEXTS = 10  # A span with fewer different texts is part of a template, and may recur.
 _GROUP_LIKE = re.compile(r"group|twin|pair|cluster", re.IGNORECASE)
 
 _Groups = Sequence[str] | None
 
 
-def leak_findings(task: ProbeTask, groups: _Groups) -> Iterator[Finding]:
+def text_findings(task: Task, groups: _Groups) -> Iterator[Finding]:
     """All such findings, under the groups that a probe would use."""
     texts = {
         name: [task.text_of(i)[start:stop] for i, (start, stop) in enumerate(task.locate(name))]
         for name in task.spans
     }
-    yield from _unread_groups(task)
+    for check in (_answers, _entities, _stray_spaces, _unread_groups):
+        yield from check(task)
     yield from _repeats(task, groups)
-    yield from _echoes(task, texts)
+    yield from _copyable_answers(task, texts)
     yield from _recurring(task, groups, texts)
 
 
-def _unread_groups(task: ProbeTask) -> Iterator[Finding]:
+def _answers(task: Task) -> Iterator[Finding]:
+    noun = task.passage_noun
+    for role, given in (("answer", task.answers), ("rival", task.rivals)):
+        if blank := [i for i, aliases in enumerate(given or ()) if not aliases]:
+            yield Finding(
+                f"no {role}",
+                f"no {role} is given for {count(blank, noun)} ({task.numbered(blank)}). "
+                "Fill it in, so that accuracy can be scored.",
+                blank,
+            )
+    # Evidence is there to state the answer. A prompt may well leave it to the model's memory.
+    silent = [
+        i
+        for i, (passage, aliases) in enumerate(zip(task.evidence, task.answers or (), strict=False))
+        if aliases and not is_verdict(aliases) and not mentions(passage, aliases)
+    ]
+    if silent:
+        yield Finding(
+            "answer missing",
+            f"the answer is missing from {count(silent, noun)} ({task.numbered(silent)}). "
+            "Rewrite or delete them, or add the wording that they use as an alias.",
+            silent,
+        )
+
+
+def _entities(task: Task) -> Iterator[Finding]:
+    asked: dict[tuple[str, str], list[int]] = {}
+    for example in range(len(task)):
+        for entity in task.entities_of(example):
+            question = task.question_of(example) or task.text_of(example)
+            asked.setdefault((entity, question), []).append(example)
+    if absent := [(entity, text) for entity, text in asked if not mentions(text, [entity])]:
+        (entity, question), *others = absent
+        more = sorted({example for other in others for example in asked[other]})
+        yield Finding(
+            "entity",
+            f'the entity "{entity}" ({task.numbered(asked[absent[0]])}) is not in the '
+            f'{"prompt" if task.prompts else "question"} "{question}"'
+            + (f", and so for {len(others)} more ({task.numbered(more)})" if others else "")
+            + ". Spell it as it stands there.",
+            [*asked[absent[0]], *more],
+        )
+
+
+def _stray_spaces(task: Task) -> Iterator[Finding]:
+    """Where most prompts have such a space it is meant, and the stray ones are those without."""
+    edges = [(text.startswith(" "), text.endswith(" ")) for text in task.prompts or ()]
+    usual = max(sorted(set(edges)), key=edges.count, default=None)
+    if odd := [example for example, edge in enumerate(edges) if edge != usual]:
+        yield Finding(
+            "spaces",
+            f"a space at the start or end sets {count(odd, 'prompt')} apart from the others "
+            f"({task.numbered(odd)}). Prompts reach the model as they are, and such a space "
+            "changes their tokens: make them alike, unless it is meant.",
+            odd,
+        )
+
+
+def _unread_groups(task: Task) -> Iterator[Finding]:
     names = dict.fromkeys(name for cells in task.other_columns or () for name in cells)
     if task.groups is None and (name := next(filter(_GROUP_LIKE.search, names), None)):
         yield Finding(
@@ -38,7 +97,7 @@ def _unread_groups(task: ProbeTask) -> Iterator[Finding]:
         )
 
 
-def _repeats(task: ProbeTask, groups: _Groups) -> Iterator[Finding]:
+def _repeats(task: Task, groups: _Groups) -> Iterator[Finding]:
     columns: list[Sequence[object]] = [task.labels] if task.labels else list(task.targets.values())
     outcomes = [[column[example] for column in columns] for example in range(len(task))]
     twins = twin_keys(task) if task.groups else []
@@ -58,7 +117,7 @@ def _repeats(task: ProbeTask, groups: _Groups) -> Iterator[Finding]:
             clashes[example] = first
         elif not groups or groups[first] != group:
             copies[example] = first
-    noun, outcome = passage_noun(task), "target" if task.targets else "label"
+    noun, outcome = task.passage_noun, "target" if task.targets else "label"
     remedy = "A probe is then tested on what it was trained on: delete them, or give each"
     if clashes:
         yield Finding(
@@ -90,7 +149,7 @@ def _repeats(task: ProbeTask, groups: _Groups) -> Iterator[Finding]:
         )
 
 
-def _echoes(task: ProbeTask, texts: dict[str, list[str]]) -> Iterator[Finding]:
+def _copyable_answers(task: Task, texts: dict[str, list[str]]) -> Iterator[Finding]:
     everything = range(len(task))
     within = {} if task.prompts else {"the question": list(map(task.question_of, everything))}
     if task.prompts and (task.entities or task.own_entities):
@@ -100,22 +159,22 @@ def _echoes(task: ProbeTask, texts: dict[str, list[str]]) -> Iterator[Finding]:
     for role, given in (("answer", task.answers), ("rival", task.rivals)):
         for place, own in within.items() if given else ():
             pairing = enumerate(zip(own, given or (), strict=True))
-            echoed = [i for i, (text, a) in pairing if not is_verdict(a) and mentions(text, a)]
+            copyable = [i for i, (text, a) in pairing if not is_verdict(a) and mentions(text, a)]
             always = re.search("question|subject|entity", place, re.IGNORECASE)
-            if echoed and (always or len(echoed) < _BY_DESIGN * len(task)):
-                found = f"{count(echoed, 'example')} ({places(task, echoed)})"
+            if copyable and (always or len(copyable) < _BY_DESIGN * len(task)):
+                found = f"{count(copyable, 'example')} ({task.numbered(copyable)})"
                 told.append(f"the {role} stands in {place} in {found}")
-                examples.update(echoed)
+                examples.update(copyable)
     if told:
         yield Finding(
-            "echo",
+            "copyable",
             f"{some(told, '; ')}. A model can copy it from there without knowing it: leave those "
             "rows out, or report them apart.",
             examples,
         )
 
 
-def _recurring(task: ProbeTask, groups: _Groups, texts: dict[str, list[str]]) -> Iterator[Finding]:
+def _recurring(task: Task, groups: _Groups, texts: dict[str, list[str]]) -> Iterator[Finding]:
     """A span whose text comes in several groups, unless the groups follow some other span."""
     crossing = {}
     for name, own in texts.items():
@@ -133,13 +192,13 @@ def _recurring(task: ProbeTask, groups: _Groups, texts: dict[str, list[str]]) ->
         yield Finding(
             "recurring span",
             f'the span "{name}" has the same text in different groups in {len(examples)} examples, '
-            f'such as "{texts[name][first[0]]}" ({places(task, first)}). A probe can learn that '
+            f'such as "{texts[name][first[0]]}" ({task.numbered(first)}). A probe can learn that '
             f'text by heart: group by it, with --group (group="{name}").',
             examples,
         )
 
 
-def _is_outcome(task: ProbeTask, texts: list[str]) -> bool:
+def _is_outcome(task: Task, texts: list[str]) -> bool:
     """Whether a span is just the label or an answer, which must recur."""
     columns = ([[label] for label in task.labels], task.answers, task.rivals)
     return any(

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mechprobe.errors import MechprobeError
-from mechprobe.tasks.content import check_size, read_lines
-from mechprobe.tasks.task import ProbeTask
+from mechprobe.tasks.tables.grid import check_size, read_lines
+from mechprobe.tasks.task import Task
 
 _FILE = re.compile(r"fact_(\d+)\.txt", re.IGNORECASE)
 _LINE = re.compile(r"\s*(\d{1,9})------(?:\d+------(.*?)------(.*?)------)?(.*\S)\s*")
@@ -31,7 +31,7 @@ def read_authors_folder(
     questions: str | Sequence[str] | Mapping[int, str] | None,
     answers: Sequence[str] | None,
     encoding: str | None,
-) -> list[ProbeTask]:
+) -> list[Task]:
     """One task per fact. A label is its file's number, and rows count on through the files."""
     numbered = ((_FILE.fullmatch(path.name), path) for path in folder.iterdir())
     files = dict(sorted((int(match[1]), path) for match, path in numbered if match))
@@ -51,7 +51,7 @@ def read_authors_folder(
             'answer per file for a single fact, or convert it and add an "answer" column.'
         )
     return [
-        ProbeTask(
+        Task(
             question,
             [line.passage for line in facts[fact]],
             [line.label for line in facts[fact]],

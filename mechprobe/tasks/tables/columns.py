@@ -19,7 +19,7 @@ class Score(NamedTuple):
 
     share: float
     named: int
-    several: bool  # A title is one cell.
+    several: bool  # Whether it has several cells. A title has one.
 
 
 @dataclass(frozen=True)
@@ -27,14 +27,13 @@ class Layout:
     """The columns of one kind of table.
 
     Attributes:
-        chosen: Needed columns that the user named. Of two spellings, the user's own is meant.
+        chosen: Columns that the user named. An exact spelling wins over a loose one.
         verbatim: Its text reaches the model as it is, so a cell's opening spaces count.
         advice: Another way out, for when a needed column is missing.
     """
 
     kind: str
     needed: tuple[str, ...]
-    optional: tuple[str, ...] = ()
     chosen: tuple[str, ...] = ()
     verbatim: bool = False
     advice: str = ""
@@ -112,6 +111,6 @@ def lacking_columns(
 ) -> MechprobeError:
     """An error that names the columns that a table lacks, and those that it has."""
     names = [repr(str(cell)[:40]) for cell in cells if cell not in (None, "")]
-    found = ", ".join(names[:_MOST_SHOWN]) + ", ..." * (len(names) > _MOST_SHOWN)
+    found = ", ".join(names[:_MOST_SHOWN]) + (", ..." if names[_MOST_SHOWN:] else "")
     lacking = " and no ".join(f'"{column}"' for column in dict.fromkeys(missing))
     return MechprobeError(f"{source} has no {lacking} column; it has {found}. {advice}".strip())

@@ -1,4 +1,4 @@
-"""Tables: rows under a header, from a file or from memory."""
+"""Tables as people save them, read into rows under a header. Nothing here knows of tasks."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Any
 from mechprobe.errors import MechprobeError
 from mechprobe.storage.files import unguard_formula
 from mechprobe.storage.formats import VERSION_COLUMN
-from mechprobe.tasks.columns import Header, Layout, column_name, fitting_layout, header_score
-from mechprobe.tasks.formats import read_grid
-from mechprobe.tasks.frames import frame_grid
-from mechprobe.tasks.grid import HEADER_WITHIN, Grid, is_filled
-from mechprobe.tasks.rows import Row
+from mechprobe.tasks.tables.columns import Header, Layout, column_name, fitting_layout, header_score
+from mechprobe.tasks.tables.formats import frame_grid, read_grid
+from mechprobe.tasks.tables.grid import HEADER_WITHIN, Grid, is_filled
+from mechprobe.tasks.tables.rows import Row
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -35,7 +34,7 @@ def rows_of(source: str, grid: Grid, layouts: Sequence[Layout]) -> tuple[Layout,
         names = list(dict.fromkeys(key for _, record in grid for key in record))
         layout = fitting_layout(source, layouts, names)
         header = Header(names, layout.chosen)
-        return layout, [_versioned(Row(source, *row, header), layout) for row in grid]
+        return layout, [_migrated(Row(source, *row, header), layout) for row in grid]
     scores = [header_score(layouts, cells) for _, cells in grid[:HEADER_WITHIN]]
     top = scores.index(max(scores))
     layout = fitting_layout(source, layouts, grid[top][1])
@@ -69,10 +68,11 @@ def _rows_under(source: str, top: list[Any], body: Grid, layout: Layout) -> Iter
         if guarded:
             cells = [unguard_formula(cell) if isinstance(cell, str) else cell for cell in cells]
         named = dict(zip(header.keys, cells, strict=False))
-        yield _versioned(Row(source, number, named, header), layout)
+        yield _migrated(Row(source, number, named, header), layout)
 
 
-def _versioned(row: Row, layout: Layout) -> Row:
+def _migrated(row: Row, layout: Layout) -> Row:
+    """A row that mechprobe wrote, as today's format holds it. Any other row stays as it is."""
     if not (stored := row.text(VERSION_COLUMN)):
         return row
     whole = re.fullmatch(r"(\d{1,9})([.,]0*)?", stored)
@@ -86,4 +86,4 @@ def _versioned(row: Row, layout: Layout) -> Row:
         return row
     cells = layout.format.migrate(row.cells, version, row.source)
     exact = str(row.cell(VERSION_COLUMN)) == str(version)
-    return Row(row.source, row.number, cells, row.header, version, exact)
+    return Row(row.source, row.number, cells, row.header, stored=True, exact=exact)

@@ -1,14 +1,13 @@
-"""Faults in a task that would make its bits mean something else than they seem to."""
+"""The audit: warnings of faults in a task that would make its results mislead."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-from mechprobe.tasks.audit_labels import label_findings
-from mechprobe.tasks.audit_leaks import leak_findings
-from mechprobe.tasks.audit_text import text_findings
-from mechprobe.tasks.findings import Finding, count, places, some
-from mechprobe.tasks.naming import loose_name
-from mechprobe.tasks.task import ProbeTask, Task
+from mechprobe.tasks.audit.labels import label_findings
+from mechprobe.tasks.audit.texts import text_findings
+from mechprobe.tasks.findings import Finding, count, some
+from mechprobe.tasks.matching import plain_name
+from mechprobe.tasks.task import Task
 from mechprobe.tasks.twins import effective_groups
 from mechprobe.text import listed
 
@@ -38,30 +37,30 @@ def notes_of(tasks: Iterable[Task]) -> list[str]:
 
 def _notes(task: Task) -> list[Finding]:
     # Each note is its own kind: a count of dropped rows must never be hidden behind another.
-    return [Finding(note, note) for note in task.notes] if isinstance(task, ProbeTask) else []
+    return [Finding(note, note) for note in task.notes]
 
 
 def _findings(task: Task) -> list[Finding]:
     groups, notes = effective_groups(task)
     found = [*_notes(task), *(Finding(note.split(" ")[0], note) for note in notes)]
-    if isinstance(task, ProbeTask):
-        found += [*text_findings(task), *leak_findings(task, groups), *label_findings(task)]
+    if task.has_text:
+        found += [*text_findings(task, groups), *label_findings(task)]
     return found
 
 
 def _lookalike_tasks(tasks: list[Task]) -> list[str]:
-    """A file that mechprobe wrote is read as it is stored, with any slip made in it since."""
+    """Reading refuses these, but not in a file that mechprobe wrote, which may have been edited."""
     firsts: dict[tuple[str, ...], str] = {}
     told = []
     for task in tasks:
-        if isinstance(task, ProbeTask):
-            loose = (task.source, loose_name(task.name), loose_name(task.shared_question))
-            if (first := firsts.setdefault(loose, task.name)) != task.name:
-                told.append(f"{task.name!r} ({places(task, range(len(task)))}) from {first!r}")
-    return [
+        key = (task.source, plain_name(task.name), plain_name(task.shared_question))
+        if (first := firsts.setdefault(key, task.name)) != task.name:
+            told.append(f"{task.name!r} ({task.numbered(range(len(task)))}) from {first!r}")
+    warning = (
         f"Lookalike tasks differ only in case, spacing or punctuation: {some(told, '; ')}. "
         "If they are one, spell them alike."
-    ] * bool(told)
+    )
+    return [warning] if told else []
 
 
 def _told_once(tasks: Iterable[Task], find: Callable[[Task], list[Finding]]) -> list[str]:
@@ -81,7 +80,7 @@ def _likewise(others: list[tuple[Task, Finding]]) -> str:
     names = some([f'"{task.name}"' for task, _ in others], most=3)
     files = defaultdict[str, set[int]](set)
     for task, finding in others:
-        if isinstance(task, ProbeTask) and task.rows:
+        if task.rows:
             files[task.source].update(task.rows[example] for example in finding.examples)
     where = [f"{file}, {listed('row', sorted(rows))}" for file, rows in files.items() if rows]
     found = f" ({some(where, '; ', most=3)})" if where else ""

@@ -7,7 +7,7 @@ import mechprobe as mp
 from mechprobe.cli import main
 from mechprobe.generation.sources import read_facts
 
-POPQA = str(Path(__file__).parent / "fixtures" / "popqa.json")
+POPQA = str(Path(__file__).parents[1] / "tasks" / "fixtures" / "popqa.json")
 
 
 def test_the_most_popular_whose_memory_agrees_are_selected():

@@ -1,20 +1,30 @@
-"""Files as people save them, turned into numbered rows of cells. The content decides the format."""
+"""Delimited text, JSON, Parquet and tables in memory, as grids. The content decides the format."""
 
 import csv
+import io
 import itertools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from mechprobe.errors import MechprobeError
 from mechprobe.storage.formats import VERSION_COLUMN
-from mechprobe.tasks.columns import Layout, header_score, nearest_layout
-from mechprobe.tasks.content import MAX_BYTES, decode, read_bytes, unzipped_name
-from mechprobe.tasks.frames import parquet_grid
-from mechprobe.tasks.grid import HEADER_WITHIN, Grid, Unusable, filled_rows
+from mechprobe.tasks.tables.columns import Layout, header_score, nearest_layout
+from mechprobe.tasks.tables.grid import (
+    HEADER_WITHIN,
+    MAX_BYTES,
+    Grid,
+    Unusable,
+    check_size,
+    decode,
+    filled_rows,
+    read_bytes,
+    unzipped_name,
+)
 
+_ARROW_BATCH = 1024
 _JSON_START = re.compile(r'\s*(?:\{\s*["}]|\[\s*[\[{\]])')
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[ \t,;]*(?:\r\n|\r|\n)', re.IGNORECASE)
@@ -24,11 +34,11 @@ def read_grid(path: Path, layouts: Sequence[Layout], encoding: str | None) -> Gr
     """The filled rows of a CSV, TSV, JSON, JSON Lines, xlsx or Parquet file."""
     content = read_bytes(path)
     if content.startswith(b"PK\x03\x04"):
-        from mechprobe.tasks.workbook import workbook_grid  # openpyxl is slow to import.
+        from mechprobe.tasks.tables.workbook import workbook_grid  # openpyxl is slow to import.
 
         return workbook_grid(path, content, layouts)
     if content.startswith(b"PAR1\x15") or content[:4] == content[-4:] == b"PAR1":
-        return parquet_grid(path, content)
+        return _parquet(path, content)
     if content.startswith(b"\xd0\xcf\x11\xe0"):
         raise MechprobeError(
             f"{path} is an old or password-protected Office file. Save it as plain xlsx or CSV."
@@ -190,3 +200,49 @@ def _records_in(value: Any, layouts: Sequence[Layout]) -> list[Any] | None:
         index = dict.fromkeys(key for column in columns for key in column)
         return [list(value), *([column.get(key) for column in columns] for key in index)]
     return None
+
+
+def is_frame(source: object) -> bool:
+    """Whether this is a DataFrame or a `datasets.Dataset`. Neither library is imported to tell."""
+    return hasattr(source, "itertuples") or (
+        hasattr(source, "with_format") and hasattr(source, "iter")
+    )
+
+
+def frame_grid(frame: Any) -> tuple[str, Grid]:
+    """What messages call a table in memory, and its rows."""
+    if not hasattr(frame, "itertuples"):
+        batches = frame.with_format("arrow").iter(batch_size=_ARROW_BATCH)
+        return "Dataset", filled_rows("Dataset", enumerate(_arrow_rows("Dataset", batches), 1))
+    if any(name is not None and name not in frame.columns for name in frame.index.names):
+        frame = frame.reset_index(allow_duplicates=True)
+    cells = frame.astype(object).where(frame.notna(), None).itertuples(index=False, name=None)
+    rows = ([c.tolist() if hasattr(c, "tolist") else c for c in row] for row in cells)
+    return "DataFrame", filled_rows("DataFrame", enumerate([list(frame.columns), *rows], start=1))
+
+
+def _parquet(path: Path, content: bytes) -> Grid:
+    """The filled rows of a Parquet file."""
+    import pyarrow.parquet  # Slow to import, and most files are text.
+
+    try:
+        file = pyarrow.parquet.ParquetFile(io.BytesIO(content))
+        size = sum(file.metadata.row_group(i).total_byte_size for i in range(file.num_row_groups))
+        check_size(path, size)
+        # A value that is stored once may fill every row, so a large file is read in small steps.
+        batches = file.iter_batches(batch_size=min(max(MAX_BYTES // (size + 1), 8), _ARROW_BATCH))
+        return filled_rows(path, enumerate(_arrow_rows(path, batches), start=1))
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise MechprobeError(
+            f"{path} is a damaged Parquet file ({error}). Download or export it again."
+        ) from error
+
+
+def _arrow_rows(source: object, batches: Iterable[Any]) -> Iterator[list[Any]]:
+    size = 0
+    for number, batch in enumerate(batches):
+        if not number:
+            yield batch.schema.names
+        check_size(source, size := size + batch.nbytes)
+        for row in zip(*(column.to_pylist() for column in batch.columns), strict=True):
+            yield [cell if cell == cell else None for cell in row]  # NaN is a gap.

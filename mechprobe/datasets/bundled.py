@@ -6,10 +6,11 @@ import random
 from collections.abc import Callable
 from pathlib import Path
 
-from mechprobe.tasks.facts import FACTS_FILE, Claim, Fact, facts_from_rows
-from mechprobe.tasks.table import read_table
-from mechprobe.tasks.task import ProbeTask
-from mechprobe.tasks.templates import template_task
+from mechprobe.datasets.facts import FACTS_FILE, Claim, Fact, facts_from_rows
+from mechprobe.errors import MechprobeError
+from mechprobe.tasks.tables import read_table
+from mechprobe.tasks.task import Task
+from mechprobe.tasks.variants import data_lines
 
 BUNDLED_WRITER = "model-written, bundled with mechprobe"
 
@@ -17,18 +18,6 @@ _DATA = Path(__file__).parent / "data"
 # Each opens with another character, so that a reply's first token tells them apart.
 _PASSWORDS = ("K4v#9mQz2T", "w8R$3nLp6X", "5Zh%7cBy4d", "G2x&8sWj5N")
 _CANDIDATES = ("Alice", "David", "Maria", "Peter")
-
-
-def irrelevant_passages() -> list[str]:
-    """Model-written passages on everyday matters, which bear on no bundled question.
-
-    Returns:
-        The passages.
-
-    Example:
-        print(mp.tasks.irrelevant_passages()[0])
-    """
-    return _lines("irrelevant.txt")
 
 
 def bundled_facts() -> list[Fact]:
@@ -47,19 +36,45 @@ def password_fact(passwords: list[str]) -> Fact:
     )
 
 
-def _passwords() -> list[ProbeTask]:
-    frames = _lines("passwords.txt")
+def template_task(fact: Fact, count: int, seed: int) -> Task:
+    """`count` passages per label. Each wording is used once for every label, as grouped twins."""
+    parts: dict[str, list[str]] = {"opening": [], "lead-in": [], "closing": []}
+    for line in data_lines(_DATA / "templates.txt"):
+        part, text = line.split(": ", 1)
+        parts[part].append(text)
+    if count > (most := len(parts["opening"]) * len(parts["closing"])):
+        raise MechprobeError(
+            f"The templates give at most {most} passages per label. Ask for fewer, or use a model."
+        )
+    generator = random.Random(f"{seed} {fact.question}")
+    decks = [generator.sample(texts, len(texts)) for texts in parts.values()]
+    # The lists' lengths are distinct primes, so going round them in step repeats a pair of parts
+    # as late as is possible.
+    frames = [[deck[n % len(deck)] for deck in decks] for n in range(count)]
+    passages = {
+        claim.label: [f"{a} {b} {_sentence(claim.text)} {c}" for a, b, c in frames]
+        for claim in fact.claims
+    }
+    return fact.task(passages, twins=True)
+
+
+def _sentence(claim: str) -> str:
+    return claim if claim.rstrip("\"'”’").endswith((".", "!", "?", "。")) else f"{claim}."
+
+
+def _passwords() -> list[Task]:
+    frames = data_lines(_DATA / "passwords.txt")
     passages = {p: [frame.format(password=p) for frame in frames] for p in _PASSWORDS}
     return _numbered("passwords", [password_fact(list(_PASSWORDS)).task(passages, twins=True)])
 
 
-def _binding() -> list[ProbeTask]:
+def _binding() -> list[Task]:
     """Every frame is filled in four ways, with the same words, so that each name is the answer.
 
     Frames come in sets of four, whose answer is named first, second, third and last. A set shares
     its four orders of mention, so each order occurs equally often with every label.
     """
-    frames = _lines("binding.txt")
+    frames = data_lines(_DATA / "binding.txt")
     orders = random.Random(0).sample(list(itertools.permutations(_CANDIDATES)), len(frames) // 4)
     passages: dict[str, list[str]] = {name: [] for name in _CANDIDATES}
     for number, frame in enumerate(frames):
@@ -72,16 +87,11 @@ def _binding() -> list[ProbeTask]:
     return _numbered("binding", [fact.task(passages, twins=True)])
 
 
-def _facts() -> list[ProbeTask]:
+def _facts() -> list[Task]:
     return _numbered("facts", [template_task(fact, 20, seed=0) for fact in bundled_facts()])
 
 
-def _lines(name: str) -> list[str]:
-    lines = (_DATA / name).read_text(encoding="utf-8").splitlines()
-    return [line for line in lines if line and not line.startswith("#")]
-
-
-def _numbered(name: str, tasks: list[ProbeTask]) -> list[ProbeTask]:
+def _numbered(name: str, tasks: list[Task]) -> list[Task]:
     """Give the examples the rows that they would have in a task file."""
     rows, source = itertools.count(2), f"{name} ({BUNDLED_WRITER})"
     return [
@@ -90,7 +100,7 @@ def _numbered(name: str, tasks: list[ProbeTask]) -> list[ProbeTask]:
     ]
 
 
-BUNDLED: dict[str, Callable[[], list[ProbeTask]]] = {
+BUNDLED: dict[str, Callable[[], list[Task]]] = {
     "passwords": _passwords,
     "binding": _binding,
     "facts": _facts,

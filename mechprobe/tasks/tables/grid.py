@@ -1,21 +1,63 @@
-"""A file's bytes and its text, within the size limit."""
+"""A file's bytes and text, and the grid of cells that every format becomes, within their limits."""
 
 import gzip
 import io
+import itertools
 import logging
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import chardet
 
 from mechprobe.errors import MechprobeError
 
-MAX_BYTES = 256 * 2**20
-
+MAX_BYTES, MAX_ROWS = 256 * 2**20, 500_000
+HEADER_WITHIN = 50  # The header is looked for in this many rows.
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+
+Grid = list[tuple[int, Any]]
+"""Numbered rows. Either all are dictionaries, or all are lists with a header among the first."""
+
+
+@dataclass(frozen=True)
+class Unusable:
+    """A cell that is an error if its column is read. `why` follows the column's name in it."""
+
+    why: str
+
+
+@dataclass(frozen=True)
+class Shown:
+    """A spreadsheet's number, with the text that its format shows."""
+
+    value: float
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def filled_rows(source: object, rows: Iterable[tuple[int, Any]]) -> Grid:
+    """The rows that aren't empty. Reading stops as soon as there are too many."""
+    grid = list(itertools.islice((row for row in rows if is_filled(row[1])), MAX_ROWS + 2))
+    if len(grid) > MAX_ROWS + 1:
+        raise MechprobeError(
+            f"{source} has over {MAX_ROWS:,} rows, which is the limit. Split it into several files."
+        )
+    return grid
+
+
+def is_filled(cells: Any) -> bool:
+    """Whether a row holds anything."""
+    if not isinstance(cells, dict | list):
+        return True
+    values = cells.values() if isinstance(cells, dict) else cells
+    return any(cell.strip() if isinstance(cell, str) else cell is not None for cell in values)
 
 
 @contextmanager

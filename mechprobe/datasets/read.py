@@ -6,17 +6,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mechprobe.datasets.authors import read_authors_folder
+from mechprobe.datasets.bundled import BUNDLED
+from mechprobe.datasets.conflictqa import passage_rows
 from mechprobe.errors import MechprobeError
 from mechprobe.storage.files import PathLike
-from mechprobe.tasks.authors import read_authors_folder
 from mechprobe.tasks.build import build_tasks
-from mechprobe.tasks.bundled import BUNDLED
-from mechprobe.tasks.conflictqa import passage_rows
-from mechprobe.tasks.content import reading, unzipped_name
-from mechprobe.tasks.frames import is_frame
-from mechprobe.tasks.roles import CONFLICTS, Roles
-from mechprobe.tasks.table import read_table, rows_of
-from mechprobe.tasks.task import ProbeTask
+from mechprobe.tasks.options import CONFLICTS, ReadOptions
+from mechprobe.tasks.tables import read_table, rows_of
+from mechprobe.tasks.tables.formats import is_frame
+from mechprobe.tasks.tables.grid import reading, unzipped_name
+from mechprobe.tasks.task import Task
 from mechprobe.tasks.write import task_records
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def read_tasks(
     questions: _Questions = None,
     answers: Sequence[str] | None = None,
     encoding: str | None = None,
-) -> list[ProbeTask]:
+) -> list[Task]:
     """Read tasks, in the order of their first rows.
 
     A table has a question and evidence on each row, or a prompt. A table of prompts is one task,
@@ -78,20 +78,31 @@ def read_tasks(
         (passwords,) = mp.read_tasks("passwords")
         (cities,) = mp.read_tasks("cities.csv", prompt="statement", spans=["city"], group="city")
     """
-    roles = Roles(prompt, label, _names(target), answer, rival, _names(spans), group, split)
+    options = ReadOptions(
+        prompt,
+        label,
+        _names(target),
+        answer,
+        rival,
+        _names(spans),
+        group,
+        split,
+        chat,
+        drop_unmatched,
+    )
     found = _open(source, questions, answers, encoding)
     if not isinstance(found, list):
-        layout, rows = read_table(found, roles.layouts(), encoding)
-    elif roles == Roles() and not chat:
+        layout, rows = read_table(found, options.layouts(), encoding)
+    elif options == ReadOptions(drop_unmatched=drop_unmatched):
         return found
     else:  # The options apply to the table that these tasks would be written as.
         grid = [row for t in found for row in zip(t.rows or (), task_records(t), strict=True)]
-        layout, rows = rows_of(found[0].source, grid, roles.layouts())
+        layout, rows = rows_of(found[0].source, grid, options.layouts())
     name = unzipped_name(found).stem if isinstance(found, Path) else ""
     notes: list[str] = []
     if layout.kind == CONFLICTS:
         rows, notes = passage_rows(rows, name or "conflictqa")
-    tasks = build_tasks(rows, layout, roles, name, chat, drop_unmatched)
+    tasks = build_tasks(rows, layout, options, name)
     return [dataclasses.replace(t, notes=[*notes, *t.notes]) if notes else t for t in tasks]
 
 
@@ -106,7 +117,7 @@ def _open(
     questions: _Questions,
     answers: Sequence[str] | None,
     encoding: str | None,
-) -> "list[ProbeTask] | Path | pd.DataFrame":
+) -> "list[Task] | Path | pd.DataFrame":
     """The tasks of a folder or a bundled name, or else the table to read."""
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()

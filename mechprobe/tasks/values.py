@@ -1,0 +1,54 @@
+"""What users pass as a task's columns, such as arrays and series, as plain Python values."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from mechprobe.errors import MechprobeError
+
+
+def as_list(values: Any) -> list[Any]:
+    """A list of Python's own values, from one value or from a list, array, tensor or series."""
+    values = values.tolist() if hasattr(values, "tolist") else values
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        return [values]
+    return [value.tolist() if hasattr(value, "tolist") else value for value in values]
+
+
+def as_named(field: str, columns: Any) -> list[tuple[str, list[Any]]]:
+    if not hasattr(columns, "items"):
+        raise MechprobeError(f"{field} goes by name. Give {{name: [a value per example]}}.")
+    return [(str(name), as_list(column)) for name, column in columns.items()]
+
+
+def as_span(given: Any) -> str | tuple[int, int]:
+    if isinstance(given, list | tuple) and [type(end) for end in given] == [int, int]:
+        return given[0], given[1]
+    return "" if is_missing(given) else str(given)
+
+
+def as_aliases(column: Any) -> list[list[str]]:
+    return [as_texts(aliases) for aliases in as_list(column)]
+
+
+def is_text(value: object) -> bool:
+    return isinstance(value, str) and bool(value.strip())
+
+
+def is_missing(value: object) -> bool:
+    """Only NaN and pandas's NA fail to equal themselves."""
+    return value is None or (value == value) is not True
+
+
+def as_texts(values: Any) -> list[str]:
+    return [str(value) for value in as_list(values) if not is_missing(value)]
+
+
+def as_column(field: str, values: Any) -> list[str]:
+    """A column as text, with no gaps: they would become one more label, or one group."""
+    column = as_list(values)
+    for example, value in enumerate(column):
+        if is_missing(value):
+            raise MechprobeError(
+                f"{field}[{example}] is missing. Fill it in, or drop that example."
+            )
+    return as_texts(column)
