@@ -20,7 +20,7 @@ import pandas as pd
 import tyro
 
 import mechprobe as mp
-from mechprobe.tasks.content import MAX_BYTES
+from mechprobe.tasks.tables.grid import MAX_BYTES
 from mechprobe.tasks.twins import effective_groups
 
 

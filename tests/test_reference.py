@@ -14,7 +14,6 @@ PAGE = (Path(__file__).parents[1] / "docs" / "reference.md").read_text(encoding=
 PACKAGES = {"plot", "tasks", "toy"}
 HOMES = {
     "ProbeTask": "tasks.task",
-    "TokenTask": "tasks.task",
     "Model": "models.model",
     "Activations": "results.activations",
     "Estimate": "probes.estimate",

@@ -23,7 +23,7 @@ from mechprobe.locations.spans import QUESTION
 from mechprobe.models.load import ModelSource, load_model
 from mechprobe.prompts.answers import Contrast, alias_ids, contrast
 from mechprobe.prompts.encode import Prompts, check_context, encode, encode_closed_book
-from mechprobe.tasks.task import ProbeTask, Task, TokenTask
+from mechprobe.tasks.task import Task
 from mechprobe.tasks.twins import effective_groups
 
 DEFAULT_NEW_TOKENS = 40
@@ -82,7 +82,7 @@ def scorable(task: Task, tokenizer: Any, cfg: Any, template: str | None, most: i
     prompts = encode(task, tokenizer, cfg, template)
     if most < 1:
         raise MechprobeError(f"max_new_tokens can't be {most}. Give 1 or more.")
-    if isinstance(task, ProbeTask):
+    if task.has_text:
         if not any(task.answers or ()) and not task.truth and not any(task.truths or ()):
             raise MechprobeError(
                 f'Task "{task.name}" has no answers to look for. Add an answer column: what a '
@@ -94,8 +94,8 @@ def scorable(task: Task, tokenizer: Any, cfg: Any, template: str | None, most: i
 
 def check_closed_book(task: Task, edits: Sequence[Edit]) -> None:
     """Refuse what can't be asked with no evidence."""
-    if isinstance(task, TokenTask) or task.prompts:
-        kind = "token ids" if isinstance(task, TokenTask) else "whole prompts"
+    if not task.evidence:
+        kind = "whole prompts" if task.has_text else "token ids"
         raise MechprobeError(f"A task of {kind} has no evidence to leave out. Drop closed_book.")
     for span in (span for edit in edits for span in spans_in(edit.positions)):
         if span != QUESTION:
@@ -109,9 +109,9 @@ def score(
 ) -> Accuracy:
     """Score replies of up to `most` tokens to these examples."""
     task, examples = executor.prompts.task, list(examples)
-    rows, labels = getattr(task, "rows", None), task.labels or [""] * len(task)
+    rows, labels = task.rows, task.labels or [""] * len(task)
     groups = effective_groups(task)[0] or list(map(str, range(len(task))))
-    if isinstance(task, TokenTask):
+    if not task.has_text:
         scored = _score_ids(executor, task, examples)
     elif closed_book:
         # There is one reply to each question, so the questions are the sample.
@@ -129,7 +129,7 @@ def score(
     return Accuracy(pd.DataFrame(columns).join(scored), task)
 
 
-def _score_ids(executor: Executor, task: TokenTask, examples: list[int]) -> pd.DataFrame:
+def _score_ids(executor: Executor, task: Task, examples: list[int]) -> pd.DataFrame:
     ids = decode(executor, examples, 1)
     follows = [ids[i] == [task.answer_ids[i]] for i in examples]
     return pd.DataFrame(
@@ -144,7 +144,7 @@ def _score_ids(executor: Executor, task: TokenTask, examples: list[int]) -> pd.D
 
 
 def _score_text(
-    executor: Executor, task: ProbeTask, examples: list[int], most: int, prompt_of: Sequence[Any]
+    executor: Executor, task: Task, examples: list[int], most: int, prompt_of: Sequence[Any]
 ) -> pd.DataFrame:
     """Examples with one value in `prompt_of` have the same prompt, which is answered once."""
     asked = {prompt_of[example]: example for example in reversed(examples)}
@@ -171,7 +171,7 @@ def _score_text(
     return scored.assign(beats_rival=beats, logit_diff=logit_diff)
 
 
-def _contrasts(executor: Executor, task: ProbeTask, examples: list[int]) -> dict[int, Contrast]:
+def _contrasts(executor: Executor, task: Task, examples: list[int]) -> dict[int, Contrast]:
     prompts, model = executor.prompts, executor.model
     answers, rivals = (
         alias_ids(prompts, column, model.tokenizer, model.cfg)
@@ -187,7 +187,7 @@ def _contrasts(executor: Executor, task: ProbeTask, examples: list[int]) -> dict
     return {example: parting for example, parting in found.items() if parting is not None}
 
 
-def _without_evidence(executor: Executor, task: ProbeTask) -> Executor:
+def _without_evidence(executor: Executor, task: Task) -> Executor:
     """Edits find their tokens by counting from the question, so they carry over."""
     prompts = encode_closed_book(task, executor.model.tokenizer, executor.model.cfg)
     asked = [

@@ -25,8 +25,7 @@ from mechprobe.models.cache import Cache
 from mechprobe.models.devices import dtype_name
 from mechprobe.models.load import ModelSource, load_model
 from mechprobe.results.activations import Activations
-from mechprobe.tasks.matching import mentions
-from mechprobe.tasks.task import ProbeTask, Task
+from mechprobe.tasks.task import Task
 
 _MOST_SHOWN = 8
 _CAPTURED = "activations"
@@ -197,10 +196,7 @@ def _shortest_per_label(setup: Setup, examples: Sequence[int]) -> list[int]:
     task, labels = setup.task, setup.task.labels or [""] * len(setup.task)
 
     def rank(example: int) -> tuple[bool, int]:
-        states = isinstance(task, ProbeTask) and mentions(
-            task.passages[example], task.answers[example] if task.answers else labels[example]
-        )
-        return not states, len(setup.prompts.input_ids[example])
+        return not task.states_answer(example), len(setup.prompts.input_ids[example])
 
     members: dict[str, list[int]] = {}
     for example in examples:

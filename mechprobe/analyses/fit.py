@@ -20,7 +20,7 @@ from mechprobe.probes.protocols import estimator_name
 from mechprobe.probes.targets import read_targets
 from mechprobe.results.activations import Activations
 from mechprobe.results.schema import versions
-from mechprobe.tasks.continuous import check_classes
+from mechprobe.tasks.audit.labels import check_classes
 from mechprobe.tasks.task import Task
 
 # Those whose probes can be frozen.

@@ -4,16 +4,15 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from mechprobe.tasks.matching import WORD, mentions, plain, spans
-from mechprobe.tasks.task import ProbeTask
-from mechprobe.tasks.wording import FUNCTION_WORDS
+from mechprobe.tasks.matching import FUNCTION_WORDS, WORD, mentions, plain, spans
+from mechprobe.tasks.task import Task
 
 # An echo never runs across these.
 _CLAUSE_END = re.compile(r"[.!?:;](?:\s|$)|[。！？：；]")
 
 
 def judge(
-    task: ProbeTask, example: int, reply: str, offered: Iterable[Sequence[str]]
+    task: Task, example: int, reply: str, offered: Iterable[Sequence[str]]
 ) -> dict[str, float | str]:
     """A reply's columns in `Accuracy.replies`. `offered` are the answers of the other labels."""
     own = task.answers[example] if task.answers else ()

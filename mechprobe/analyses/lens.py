@@ -21,7 +21,7 @@ from mechprobe.models.load import ModelSource, load_model
 from mechprobe.prompts.answers import alias_ids, answer_ids, contrast
 from mechprobe.results.metric import Metric
 from mechprobe.results.schema import with_attributes
-from mechprobe.tasks.task import ProbeTask, Task
+from mechprobe.tasks.task import Task
 
 LOGIT_DIFF = Metric(
     "logit_diff",
@@ -127,7 +127,7 @@ def _wanted(setup: Setup) -> Wanted:
     """The tokens to read, for each example."""
     task, tokenizer = setup.task, setup.tokenizer
     answers = answer_ids(setup.prompts, tokenizer, setup.cfg)
-    if not (isinstance(task, ProbeTask) and any(task.rivals or ())):
+    if not any(task.rivals or ()):
         if STREAM in setup.sites and len(setup.sites) > 1:
             raise MechprobeError(
                 f'Task "{task.name}" has no rivals, so resid_post gives a log-probability, which '

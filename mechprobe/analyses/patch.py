@@ -25,7 +25,7 @@ from mechprobe.results.metric import Metric
 from mechprobe.results.schema import build_result
 from mechprobe.stats.intervals import interval
 from mechprobe.stats.scores import summarize_scores
-from mechprobe.tasks.task import ProbeTask, Task
+from mechprobe.tasks.task import Task
 
 METHODS = ("exact", "screened")
 
@@ -228,10 +228,7 @@ class Patch(Analysis):
 def _described(plan: Plan) -> dict[str, Any]:
     """The pairs, as `build_result` takes examples. Each has its recipient's row and excerpt."""
     task, pairs, examples = plan.setup.task, plan.pairs, plan.setup.examples()
-    if isinstance(task, ProbeTask):
-        answers = [aliases[0].strip() for aliases in task.answers or ()]
-    else:
-        answers = list(map(str, task.answer_ids))
+    answers = [task.answer_of(example)[0].strip() for example in range(len(task))]
     both = zip(pairs.donors, pairs.recipients, strict=True)
     return {
         "labels": [f"{answers[d]} \N{RIGHTWARDS ARROW} {answers[r]}" for d, r in both],

@@ -31,7 +31,7 @@ from mechprobe.probes.targets import read_targets
 from mechprobe.progress import stage
 from mechprobe.results.activations import Activations
 from mechprobe.results.schema import attribute, with_attributes, with_usage
-from mechprobe.tasks.continuous import check_classes
+from mechprobe.tasks.audit.labels import check_classes
 from mechprobe.tasks.task import Task
 
 

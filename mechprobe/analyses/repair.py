@@ -24,7 +24,7 @@ from mechprobe.models.load import ModelSource, load_model
 from mechprobe.probes import splits
 from mechprobe.progress import progress_bar
 from mechprobe.prompts.answers import answer_ids
-from mechprobe.tasks.task import Task, TokenTask
+from mechprobe.tasks.task import Task
 from mechprobe.tasks.twins import effective_groups
 
 _TEXT_BATCH = 4
@@ -88,7 +88,7 @@ def fit_adapter(
     edits = as_edits(edits, model.cfg)
     prompts = scorable(task, model.tokenizer, model.cfg, template, DEFAULT_NEW_TOKENS)
     answers = answer_ids(prompts, model.tokenizer, model.cfg)
-    memorised = isinstance(task, TokenTask)
+    memorised = not task.has_text
     if not memorised and model.tokenizer.eos_token_id is not None:
         # Or a reply would run on, until it had named every answer.
         answers = [[*answer, model.tokenizer.eos_token_id] for answer in answers]

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
@@ -14,7 +13,7 @@ from mechprobe.arguments import choose
 from mechprobe.stats.intervals import Z_95, interval
 from mechprobe.storage.files import PathLike, write_table
 from mechprobe.storage.formats import REPLIES
-from mechprobe.tasks.task import ProbeTask, Task
+from mechprobe.tasks.task import Task
 
 _SHARES = ("follows", "true", "rival", "beats_rival")
 
@@ -64,12 +63,11 @@ class Accuracy:
         task = self._task
         assert task is not None
         values = scored[column].convert_dtypes()
-        changes: dict[str, Any] = {"targets": {}} if isinstance(task, ProbeTask) else {}
         return dataclasses.replace(
             task.select(scored["example"]),
             name=f"{task.name}, by {column}",
             labels=[str(value) or "(no reply)" for value in values],
-            **changes,
+            targets={},
         )
 
     def save(self, path: PathLike) -> None:

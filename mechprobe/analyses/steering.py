@@ -151,7 +151,7 @@ def _contrasts(study: Study, answer: str | int | None, rival: str | int | None) 
             raise MechprobeError(f"{option} can't be {token}. Give text, or a token's id.")
         return [[token]] * len(task)
 
-    rivals = getattr(task, "rivals", None)
+    rivals = task.rivals
     if (answer is None) != (rival is None) or (rival is None and not rivals):
         raise MechprobeError(
             'Steering is measured between two answers. Give both, as in answer="true", '

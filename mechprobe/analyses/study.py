@@ -21,16 +21,15 @@ from mechprobe.locations.positions import Positions, format_positions, spans_in
 from mechprobe.locations.sites import SITE_TABLE
 from mechprobe.models.devices import dtype_name
 from mechprobe.models.model import Model
-from mechprobe.prompts.encode import check_is_task, encode
+from mechprobe.prompts.encode import encode
 from mechprobe.prompts.frame import check_template
 from mechprobe.prompts.positions import Located, default_positions, locate
 from mechprobe.results.metric import Metric
 from mechprobe.results.schema import build_result
 from mechprobe.stats.scores import summarize_scores
 from mechprobe.tasks.audit import audit
-from mechprobe.tasks.task import ProbeTask, Task
+from mechprobe.tasks.task import Task, check_is_task
 from mechprobe.tasks.twins import effective_groups
-from mechprobe.tasks.unmatched import without_unmatched
 
 _EXCERPT_LENGTH = 160
 
@@ -57,10 +56,10 @@ class Scope:
     def matched(self, task: Task, edits: Iterable[Edit]) -> Task:
         """With `drop_unmatched`, the task less the examples that lack a span which is used."""
         check_is_task(task)
-        if not (self.drop_unmatched and isinstance(task, ProbeTask)):
+        if not self.drop_unmatched:
             return task
         used = [*self.positions_used(), *(edit.positions for edit in edits)]
-        return without_unmatched(task, (span for each in used for span in spans_in(each)))
+        return task.without_unmatched(span for each in used for span in spans_in(each))
 
 
 class Setup:
@@ -95,14 +94,12 @@ class Setup:
     @property
     def targets(self) -> dict[str, list[float]]:
         """The numbers to predict, by name. A task of classes has none."""
-        named = self.task.targets if isinstance(self.task, ProbeTask) else {}
-        return {name: list(values) for name, values in named.items()}
+        return {name: list(values) for name, values in self.task.targets.items()}
 
     @property
     def is_test(self) -> list[bool] | None:
         """The user's own test rows, if the task marks any."""
-        marks = self.task.is_test if isinstance(self.task, ProbeTask) else None
-        return None if marks is None else list(marks)
+        return None if self.task.is_test is None else list(self.task.is_test)
 
     @property
     def heads(self) -> list[int] | None:
@@ -135,12 +132,11 @@ class Setup:
     def examples(self) -> dict[str, Any]:
         """The examples, as `build_result` takes them."""
         task = self.task
-        texts = task.passages if isinstance(task, ProbeTask) else map("".join, self.prompts.pieces)
         return {
             "labels": list(task.labels),
             "groups": self.groups,
-            "rows": list(task.rows) if isinstance(task, ProbeTask) and task.rows else None,
-            "excerpts": [_excerpt(text) for text in texts],
+            "rows": list(task.rows) if task.rows else None,
+            "excerpts": [_excerpt(text) for text in task.passages],
         }
 
     def _check_edits(self) -> None:
@@ -182,11 +178,10 @@ class Study(Setup):
     def attributes(self, shown: int = 0) -> dict[str, Any]:
         """A result's provenance. Its `prompt` is that of the example `shown`."""
         task, model = self.task, self.model
-        question = task.shared_question if isinstance(task, ProbeTask) else " ".join(task.tokens)
         return {
             "task": task.name,
-            "question": question,
-            "task_source": getattr(task, "source", ""),
+            "question": task.shared_question,
+            "task_source": task.source,
             "task_digest": task.digest(),
             "model": model.name,
             "model_revision": model.revision,

@@ -37,10 +37,9 @@ from mechprobe.locations.positions import LAST, PositionsLike
 from mechprobe.locations.spans import QUESTION
 from mechprobe.models.load import ModelSource
 from mechprobe.progress import stage
-from mechprobe.prompts.encode import check_is_task
 from mechprobe.results.activations import Activations
 from mechprobe.results.schema import build_result
-from mechprobe.tasks.task import ProbeTask, Task
+from mechprobe.tasks.task import Task, check_is_task
 
 # Past this many bits from the labels' shares alone, a result says so.
 _NOTABLE_SHIFT = 0.02
@@ -140,9 +139,8 @@ class Transfer(Analysis):
         super().check(setup)
         check_fits(setup)
         task, tested = setup.task, self._setup(setup)
-        targets = getattr(task, "targets", {})
-        names = list(targets or dict.fromkeys(task.labels))
-        check_labels_known(task.name, names, bool(targets), self.test.name, tested.task)
+        names = list(task.targets or dict.fromkeys(task.labels))
+        check_labels_known(task.name, names, bool(task.targets), self.test.name, tested.task)
         _ = tested.located
 
     def cost(self, setup: Setup) -> Cost:
@@ -246,7 +244,7 @@ def stacked(parts: Sequence[Scores]) -> Scores:
 def _scope_for(task: Task | None, asked: Scope, fitted: Cells, template: str) -> Scope:
     """What was asked for, and otherwise what the probes were fitted with."""
     positions = asked.cells.positions or fitted.positions
-    whole_prompts = isinstance(task, ProbeTask) and bool(task.prompts)
+    whole_prompts = task is not None and bool(task.prompts)
     if positions == QUESTION and whole_prompts:
         positions = LAST
     cells = Cells(asked.cells.sites or fitted.sites, asked.cells.layers or fitted.layers, positions)

@@ -8,7 +8,7 @@ from mechprobe.cli.reading import Reading, ReadingFlags
 from mechprobe.text import visible
 
 if TYPE_CHECKING:
-    from mechprobe.tasks.task import ProbeTask
+    from mechprobe.tasks.task import Task
 
 _MOST_TOLD_IN_FULL, _MOST_LISTED = 5, 60
 
@@ -44,7 +44,7 @@ def check(tasks: str, /, json: bool = False, reading: ReadingFlags = Reading()) 
     print("\n".join(map(visible, lines)))
 
 
-def _summary(task: "ProbeTask") -> dict[str, Any]:
+def _summary(task: "Task") -> dict[str, Any]:
     summary = {
         "name": task.name,
         "question": task.shared_question,
@@ -55,12 +55,12 @@ def _summary(task: "ProbeTask") -> dict[str, Any]:
     return summary | {key: names for key, names in given.items() if names}
 
 
-def _in_brief(task: "ProbeTask") -> str:
+def _in_brief(task: "Task") -> str:
     groups = _groups(task) or len(task)
     return f"{task.name}: {len(task)} examples; groups: {groups}; {_predicted(task)}"
 
 
-def _in_full(task: "ProbeTask") -> list[str]:
+def _in_full(task: "Task") -> list[str]:
     if task.prompts:
         asked = f'first prompt: "{task.prompts[0]}"' + ", in the chat template" * task.chat
     elif task.shared_question:
@@ -81,14 +81,14 @@ def _in_full(task: "ProbeTask") -> list[str]:
     return [f"{task.name}: {len(task)} examples", *(f"  {line}" for line in lines)]
 
 
-def _groups(task: "ProbeTask") -> int:
+def _groups(task: "Task") -> int:
     """How many groups a probe would use. It is 0 where each example is on its own."""
     from mechprobe.tasks.twins import effective_groups
 
     return len(set(effective_groups(task)[0] or ()))
 
 
-def _predicted(task: "ProbeTask") -> str:
+def _predicted(task: "Task") -> str:
     from mechprobe.tasks.findings import some
 
     if task.targets:

@@ -28,9 +28,9 @@ def convert(
         answers: For a folder with one fact: the answer that each file supports, in order.
         encoding: The source's encoding, such as shift_jis, if it isn't Unicode or Windows-1252.
     """
+    from mechprobe.datasets.bundled import BUNDLED_WRITER
     from mechprobe.tasks.audit import notes_of
-    from mechprobe.tasks.bundled import BUNDLED_WRITER
-    from mechprobe.tasks.content import read_lines
+    from mechprobe.tasks.tables.grid import read_lines
     from mechprobe.tasks.write import check_new, write_tasks
 
     check_new(out)

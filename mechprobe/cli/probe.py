@@ -28,7 +28,7 @@ from mechprobe.probes.protocols import Protocol
 if TYPE_CHECKING:
     from mechprobe.analyses.probe import Probe
     from mechprobe.analyses.transfer import Transfer
-    from mechprobe.tasks.task import ProbeTask
+    from mechprobe.tasks.task import Task
 
 _SAVED = ".safetensors"
 _WITHOUT_MODEL = ("tasks", "out", "protocol", "seed", "controls", "only_controls", "memory_gb")
@@ -133,8 +133,8 @@ def probe(
     return 2 if done.failures else 0
 
 
-def _both_false(tasks: "Sequence[ProbeTask]", answers: Sequence[str]) -> "list[ProbeTask]":
-    from mechprobe.tasks.false_answers import with_false_answer
+def _both_false(tasks: "Sequence[Task]", answers: Sequence[str]) -> "list[Task]":
+    from mechprobe.tasks.swapping import with_false_answer
 
     if answers and len(answers) != len(tasks):
         raise MechprobeError(
@@ -144,7 +144,7 @@ def _both_false(tasks: "Sequence[ProbeTask]", answers: Sequence[str]) -> "list[P
     return list(map(with_false_answer, tasks, answers))
 
 
-def _transfers(probes: "Sequence[Probe]", tested: "Sequence[ProbeTask]") -> "list[Transfer]":
+def _transfers(probes: "Sequence[Probe]", tested: "Sequence[Task]") -> "list[Transfer]":
     """A transfer to each tested task, under each protocol whose probes can be frozen."""
     from mechprobe.analyses.fit import KEPT_PROTOCOLS
     from mechprobe.analyses.transfer import Transfer

@@ -8,7 +8,7 @@ import tyro
 
 if TYPE_CHECKING:
     from mechprobe.storage.files import PathLike
-    from mechprobe.tasks.task import ProbeTask
+    from mechprobe.tasks.task import Task
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,9 @@ class Reading:
     chat: bool = False
     drop_unmatched: bool = False
 
-    def read(self, source: "PathLike", **more: Any) -> "list[ProbeTask]":
+    def read(self, source: "PathLike", **more: Any) -> "list[Task]":
         """The tasks in a file. `more` is passed on to `read_tasks`."""
-        from mechprobe.tasks.read import read_tasks
+        from mechprobe.datasets.read import read_tasks
 
         options = dataclasses.asdict(self)
         if self.prompt and "{" in self.prompt:  # A shell passes \n on as two characters.

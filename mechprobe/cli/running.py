@@ -11,12 +11,10 @@ from mechprobe.errors import MechprobeError
 
 if TYPE_CHECKING:
     from mechprobe.analyses.analysis import Analysis
-    from mechprobe.tasks.task import ProbeTask, Task
+    from mechprobe.tasks.task import Task
 
 
-def read_chosen(
-    sources: Sequence[str], names: Sequence[str], reading: Reading
-) -> "list[ProbeTask]":
+def read_chosen(sources: Sequence[str], names: Sequence[str], reading: Reading) -> "list[Task]":
     """The tasks with these names, or all."""
     if not sources:
         raise MechprobeError("Give a task file, or a bundled name: passwords, binding or facts.")

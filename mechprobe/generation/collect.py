@@ -4,6 +4,7 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from mechprobe.datasets.facts import Claim, Fact
 from mechprobe.errors import MechprobeError
 from mechprobe.generation import screening
 from mechprobe.generation.generated import Generated
@@ -11,7 +12,6 @@ from mechprobe.generation.journal import Journal
 from mechprobe.generation.requests import Asking, Reply, Request, Writer
 from mechprobe.generation.screening import Screen, passage_in
 from mechprobe.progress import progress_bar
-from mechprobe.tasks.facts import Claim, Fact
 
 # A writer of whose replies one in five is usable fails this many in a row once in 1,300 runs.
 _TRIAL_REPLIES = 32

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from mechprobe.datasets.bundled import template_task
+from mechprobe.datasets.facts import write_facts
 from mechprobe.errors import MechprobeError
 from mechprobe.generation.collect import collect
 from mechprobe.generation.generated import Generated
@@ -17,8 +19,7 @@ from mechprobe.generation.screening import check_claims
 from mechprobe.generation.sources import read_facts
 from mechprobe.generation.substitute import substitute as swap_answers
 from mechprobe.storage.files import PathLike
-from mechprobe.tasks.templates import template_task
-from mechprobe.tasks.write import check_new, write_facts, write_tasks
+from mechprobe.tasks.write import check_new, write_tasks
 
 _PAPER_PASSAGES, _TRIES, _LISTED = 100, 3, 10
 

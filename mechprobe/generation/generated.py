@@ -3,8 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from mechprobe.tasks.facts import Fact
-from mechprobe.tasks.task import ProbeTask
+from mechprobe.datasets.facts import Fact
+from mechprobe.tasks.task import Task
 
 
 @dataclass(repr=False)
@@ -21,7 +21,7 @@ class Generated:
         notes: Other things worth knowing, such as how many replies were new.
     """
 
-    tasks: list[ProbeTask] = field(default_factory=list)
+    tasks: list[Task] = field(default_factory=list)
     facts: list[Fact] = field(default_factory=list)
     writers: list[str] = field(default_factory=list)
     dropped: Counter[str] = field(default_factory=Counter)
@@ -39,7 +39,7 @@ class Generated:
         counts = f"{len(self.tasks)} tasks, {len(self.writers)} passages"
         return f"Generated({counts}, {self.dropped.total()} dropped, {len(self.short)} short)"
 
-    def add(self, task: ProbeTask, writer: str | list[str]) -> None:
+    def add(self, task: Task, writer: str | list[str]) -> None:
         """Take in a task, with one writer for all its passages or one for each."""
         self.tasks.append(task)
         self.writers += [writer] * len(task) if isinstance(writer, str) else writer

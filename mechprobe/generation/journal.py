@@ -16,7 +16,7 @@ from mechprobe.errors import MechprobeError
 from mechprobe.generation.requests import Ending, Reply, Request
 from mechprobe.storage.files import atomic_path
 from mechprobe.storage.formats import JOURNAL
-from mechprobe.tasks.content import reading
+from mechprobe.tasks.tables.grid import reading
 
 _FORMAT = "mechprobe journal"
 

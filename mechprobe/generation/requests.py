@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from mechprobe.datasets.facts import Claim, Fact
 from mechprobe.errors import MechprobeError
-from mechprobe.tasks.facts import Claim, Fact
 
 _PROMPT = (
     "Write {style}, in one paragraph of about {words} words. It is for a reading test, and must "

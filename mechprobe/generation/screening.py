@@ -2,13 +2,12 @@
 
 import re
 
+from mechprobe.datasets.facts import Claim, Fact
 from mechprobe.errors import MechprobeError
 from mechprobe.generation.reasoning import has_reasoning, without_reasoning
 from mechprobe.generation.requests import Reply
-from mechprobe.tasks.duplicates import PassageIndex
-from mechprobe.tasks.facts import Claim, Fact
-from mechprobe.tasks.matching import is_verdict, mentions, plain
-from mechprobe.tasks.wording import support
+from mechprobe.tasks.audit.duplicates import PassageIndex
+from mechprobe.tasks.matching import is_verdict, mentions, plain, support
 
 REFUSED, EMPTY, CUT_OFF, DUPLICATE = "refused", "empty", "cut off", "duplicate"
 UNSTATED, RIVAL = "claim not stated", "names a rival answer"

@@ -4,12 +4,12 @@ import random
 import string
 from pathlib import Path
 
+from mechprobe.datasets.bundled import bundled_facts, password_fact
+from mechprobe.datasets.conflictqa import CONFLICTQA, PAPER_FACTS, select_facts
+from mechprobe.datasets.facts import FACTS_FILE, Fact, facts_from_rows
 from mechprobe.errors import MechprobeError
-from mechprobe.tasks.bundled import bundled_facts, password_fact
-from mechprobe.tasks.conflictqa import CONFLICTQA, PAPER_FACTS, select_facts
-from mechprobe.tasks.content import reading
-from mechprobe.tasks.facts import FACTS_FILE, Fact, facts_from_rows
-from mechprobe.tasks.table import read_table
+from mechprobe.tasks.tables import read_table
+from mechprobe.tasks.tables.grid import reading
 
 _PASSWORD_LENGTH, _PAPER_PASSWORDS = 10, 4
 _KINDS = (string.ascii_uppercase, string.ascii_lowercase, string.digits, "#$%&")

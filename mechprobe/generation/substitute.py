@@ -4,19 +4,19 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
+from mechprobe.datasets.facts import Fact
 from mechprobe.errors import MechprobeError
 from mechprobe.generation.generated import Generated
 from mechprobe.generation.screening import DUPLICATE, RIVAL, UNSTATED, is_nameable
-from mechprobe.tasks.columns import Layout
-from mechprobe.tasks.content import read_lines
-from mechprobe.tasks.duplicates import PassageIndex
-from mechprobe.tasks.facts import Fact
+from mechprobe.tasks.audit.duplicates import PassageIndex
 from mechprobe.tasks.matching import plain, spans
-from mechprobe.tasks.rows import Row
 from mechprobe.tasks.swapping import fill_slots, find_slots, stands_elsewhere
-from mechprobe.tasks.table import read_table
+from mechprobe.tasks.tables import read_table
+from mechprobe.tasks.tables.columns import Layout
+from mechprobe.tasks.tables.grid import read_lines
+from mechprobe.tasks.tables.rows import Row
 
-_PASSAGES = Layout("file of passages", ("evidence",), ("task", "question", "answer", "group"))
+_PASSAGES = Layout("file of passages", ("evidence",))
 _BLANK = "{answer}"
 
 

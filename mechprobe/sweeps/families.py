@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from mechprobe.engine.prefixes import plan_prefixes
-from mechprobe.tasks.task import ProbeTask, Task
+from mechprobe.tasks.task import Task
 
 # Tasks that are captured together are all lost to an interruption, so they must save this much.
 _LEAST_SHARE = 1 / 3
@@ -39,7 +39,7 @@ def find_heads(tasks: Sequence[Task]) -> list[int]:
 
     Characters stand in for tokens here, so that the prompts need not all be held at once.
     """
-    passages = [task.passages if isinstance(task, ProbeTask) else [] for task in tasks]
+    passages = [task.passages if task.has_text else [] for task in tasks]
     owners = [(n, example) for n, texts in enumerate(passages) for example in range(len(texts))]
     alone = [
         Counter({example: prefix.tokens for example, prefix in plan_prefixes(texts).items()})

@@ -13,6 +13,7 @@ import torch
 from mechprobe.analyses import ANALYSES
 from mechprobe.analyses.analysis import Analysis
 from mechprobe.arguments import choose
+from mechprobe.datasets.read import read_tasks
 from mechprobe.edits.edit import Edit
 from mechprobe.edits.erase import Erase
 from mechprobe.engine.runtime import DEFAULT_MEMORY_GB, Runtime
@@ -31,7 +32,6 @@ from mechprobe.sweeps.outcome import Sweep, conclude
 from mechprobe.sweeps.plan import Job, plan
 from mechprobe.sweeps.runs import parse_shard
 from mechprobe.sweeps.sources import Placement, open_source
-from mechprobe.tasks.read import read_tasks
 from mechprobe.tasks.task import Task
 
 

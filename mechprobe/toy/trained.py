@@ -14,7 +14,7 @@ from mechprobe.models.toy import toy_model
 from mechprobe.storage.files import PathLike
 from mechprobe.storage.formats import TOY
 from mechprobe.storage.tensors import load_tensors, save_tensors
-from mechprobe.tasks.task import TokenTask
+from mechprobe.tasks.task import Task, TokenTask
 from mechprobe.toy.recipe import Recipe, Weights, whole_number
 
 
@@ -26,7 +26,7 @@ class Toy:
     """
 
     model: Model
-    task: TokenTask
+    task: Task
     facts: Int[Tensor, "i j"] = field(repr=False)
     recipe: Recipe
     seed: int

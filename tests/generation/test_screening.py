@@ -1,8 +1,8 @@
 import pytest
 
+from mechprobe.datasets.facts import Claim, Fact
 from mechprobe.generation.requests import Reply
 from mechprobe.generation.screening import Screen, passage_in
-from mechprobe.tasks.facts import Claim, Fact
 
 YES = Claim("memory", "The actress speaks fluent Arabic.", ("True", "Yes"))
 NO = Claim("counter", "The actress does not speak fluent Arabic.", ("False", "No"))

@@ -13,9 +13,8 @@ from mechprobe.analyses.study import Setup
 from mechprobe.errors import MechprobeError
 from mechprobe.prompts.answers import Contrast, answer_ids, contrast
 from mechprobe.stats.seeds import generator
-from mechprobe.tasks.task import ProbeTask, Task
+from mechprobe.tasks.task import Task
 from mechprobe.tasks.twins import twin_keys
-from mechprobe.text import listed
 
 Pair = tuple[int, int]
 
@@ -111,7 +110,7 @@ def make_pairs(setup: Setup, given: Sequence[Pair] | None, most: int | None, see
 def _twins(task: Task) -> Sequence[Hashable]:
     """Where twins name each other's answers as rivals, those are the closer ones."""
     keys = twin_keys(task)
-    if not (isinstance(task, ProbeTask) and task.rivals and task.answers):
+    if not (task.rivals and task.answers):
         return keys
     contests = [
         (key, *sorted(alias.strip() for alias in (*answer[:1], *rival[:1])))
@@ -174,7 +173,7 @@ def _across(setup: Setup, sets: list[list[int]], answers: Sequence[Any]) -> list
     other = next((i for i, answer in enumerate(answers) if answer != answers[0]), None)
     if other is None:
         raise MechprobeError(
-            f"{_rows(setup.task, range(len(answers)))}: every example has the same answer, so "
+            f"{setup.task.where_all(range(len(answers)))}: every example has the same answer, so "
             "there is no pair to patch. Add twins: the same prompts, changed so that the answer "
             "is another. Or use lens, which needs none."
         )
@@ -215,14 +214,14 @@ def _check_numbers(task: Task, pairs: Sequence[Pair]) -> None:
 
 def _check_answers(setup: Setup, pairs: Sequence[Pair], answers: Sequence[Any]) -> None:
     if bad := [pair for pair in pairs if not contrast(answers[pair[0]], answers[pair[1]])]:
-        rows = _rows(setup.task, sorted({example for pair in bad for example in pair}))
+        rows = setup.task.where_all(sorted({example for pair in bad for example in pair}))
         raise MechprobeError(f"{rows}: {never_part(setup, *(answers[i] for i in bad[0]))}")
 
 
 def never_part(setup: Setup, one: Sequence[int], other: Sequence[int]) -> str:
     """Why two answers have no logit difference, and what to do about it."""
     short, long = (
-        repr(setup.tokenizer.decode(ids).strip()) if isinstance(setup.task, ProbeTask) else ids[0]
+        repr(setup.tokenizer.decode(ids).strip()) if setup.task.has_text else ids[0]
         for ids in sorted((one, other), key=len)
     )
     if len(one) == len(other):
@@ -234,9 +233,3 @@ def never_part(setup: Setup, one: Sequence[int], other: Sequence[int]) -> str:
         f"the answer {short} is the start of {long}, so no token tells them apart. "
         "Put another alias first, or end each answer with a full stop."
     )
-
-
-def _rows(task: Task, examples: Iterable[int]) -> str:
-    if isinstance(task, ProbeTask):
-        return task.where_all(list(examples))
-    return f'Task "{task.name}", {listed("example", list(examples))}'
