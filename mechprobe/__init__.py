@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from mechprobe.edits.steer import Steer
     from mechprobe.errors import MechprobeError
     from mechprobe.generation.generate import generate
-    from mechprobe.models.load import load_model
+    from mechprobe.models.loading.load import load_model
     from mechprobe.probes.estimate import v_information
     from mechprobe.reports.build import report
     from mechprobe.results.activations import load_activations
@@ -66,7 +66,7 @@ _HOMES = {
     "lens": "analyses.lens",
     "load_activations": "results.activations",
     "load_adapter": "edits.adapter",
-    "load_model": "models.load",
+    "load_model": "models.loading.load",
     "load_probes": "analyses.fitted",
     "load_result": "results.store",
     "patch": "analyses.patch",

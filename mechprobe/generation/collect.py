@@ -5,53 +5,53 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from mechprobe.errors import MechprobeError
-from mechprobe.generation import screening
+from mechprobe.generation import filtering
+from mechprobe.generation.filtering import ReplyFilter, passage_in
 from mechprobe.generation.generated import Generated
 from mechprobe.generation.journal import Journal
 from mechprobe.generation.requests import Asking, Reply, Request, Writer
-from mechprobe.generation.screening import Screen, passage_in
 from mechprobe.progress import progress_bar
 from mechprobe.tasks.facts import Claim, Fact
 
-# A writer of whose replies one in five is usable fails this many in a row once in 1,300 runs.
+# If one reply in five is usable, this many fail in a row only once in 1,300 runs.
 _TRIAL_REPLIES = 32
 _LESS_REASONING = "have it reason less, through --extra-body if it is served"
 _ADVICE = {
-    screening.CUT_OFF: (
+    filtering.CUT_OFF: (
         "Many replies were cut off: raise --max-tokens, or lower --words. A reasoning model needs "
         f"thousands of tokens before it writes, unless you {_LESS_REASONING}."
     ),
-    screening.ONLY_REASONING: (
+    filtering.ONLY_REASONING: (
         f"Many replies held only reasoning: raise --max-tokens, or {_LESS_REASONING}."
     ),
-    screening.EMPTY: (
+    filtering.EMPTY: (
         "Many replies were empty. If the model reasons, it may have used up its tokens on that: "
         "raise --max-tokens."
     ),
-    screening.STOPPED: "The server stopped many replies before their end: see its log.",
-    screening.REFUSED: "The model refused many requests: reword --prompt, or give another --model.",
-    screening.DUPLICATE: "Many replies were duplicates: raise --temperature, if it is heeded.",
-    screening.UNSTATED: (
+    filtering.STOPPED: "The server stopped many replies before their end: see its log.",
+    filtering.REFUSED: "The model refused many requests: reword --prompt, or give another --model.",
+    filtering.DUPLICATE: "Many replies were duplicates: raise --temperature, if it is heeded.",
+    filtering.UNSTATED: (
         "Many replies didn't state their claim: reword --prompt, add aliases to the answers, or "
         "give --keep-unstated."
     ),
-    screening.RIVAL: "Many replies named a rival answer: reword --prompt to forbid that.",
+    filtering.RIVAL: "Many replies named a rival answer: reword --prompt to forbid that.",
 }
 _MORE_TRIES = "Run it again with more --tries, which reuses the journal, or with another writer."
 
 
 @dataclass
-class _Order:
-    """The state of one claim."""
+class _ClaimState:
+    """How many replies were asked for one claim, and those that were kept."""
 
     fact: Fact
     claim: Claim
-    screen: Screen
+    filter: ReplyFilter
     asked: int = 0
     kept: list[Reply] = field(default_factory=list)
 
 
-_Wanted = tuple[_Order, Request]
+_Wanted = tuple[_ClaimState, Request]
 
 
 def collect(
@@ -71,16 +71,16 @@ def collect(
     bought that isn't needed, and neither concurrency nor an interruption changes what is kept.
     If none of the first few dozen new replies is usable, that is an error.
     """
-    screens = {fact.name: Screen(fact, keep_unstated) for fact in facts}
-    orders = {f.name: [_Order(f, claim, screens[f.name]) for claim in f.claims] for f in facts}
+    filters = {fact.name: ReplyFilter(fact, keep_unstated) for fact in facts}
+    states = {f.name: [_ClaimState(f, claim, filters[f.name]) for claim in f.claims] for f in facts}
     generated, stored = Generated(), len(journal)
     replies = new = kept = rounds = 0
     journal.open()
     while wanted := [
-        (order, asking.request(writer.identity, order.fact, order.claim, attempt))
-        for members in orders.values()
-        for order in members
-        for attempt in range(order.asked, min(order.asked + count - len(order.kept), tries * count))
+        (state, asking.request(writer.identity, state.fact, state.claim, attempt))
+        for members in states.values()
+        for state in members
+        for attempt in range(state.asked, min(state.asked + count - len(state.kept), tries * count))
     ]:
         # Labels take turns, so that none is always the one that loses a duplicate.
         wanted.sort(key=lambda pair: pair[1].attempt)
@@ -89,14 +89,14 @@ def collect(
                 rounds += 1
                 _ask(writer, journal, list(missing.values()), rounds, progress)
             replies, new = replies + len(part), new + len(missing)
-            for order, request in part:
+            for state, request in part:
                 reply = journal.reply_to(request)
                 assert reply is not None
-                order.asked += 1
-                if fault := order.screen.fault(order.claim, reply):
+                state.asked += 1
+                if fault := state.filter.fault(state.claim, reply):
                     generated.dropped[fault] += 1
                 else:
-                    order.kept.append(reply)
+                    state.kept.append(reply)
                     kept += 1
             if not kept and new >= _TRIAL_REPLIES:
                 raise MechprobeError(
@@ -104,7 +104,7 @@ def collect(
                     f"{generated.drops} {_advice(generated, replies)} They are in {journal.path}."
                 )
     for fact in facts:
-        _gather(generated, fact, orders[fact.name], count)
+        _gather(generated, fact, states[fact.name], count)
     generated.notes.append(f"Replies: {new} new, {replies - new} from {journal.path}.")
     if (unused := stored - (replies - new)) > 0:
         generated.notes.append(f"The journal also keeps {unused} replies that this run didn't use.")
@@ -142,12 +142,12 @@ def _ask(writer: Writer, journal: Journal, requests: list[Request], n: int, show
         writer.write(requests, keep)
 
 
-def _gather(generated: Generated, fact: Fact, orders: list[_Order], count: int) -> None:
-    complete = all(order.kept for order in orders)
-    if lacking := [f"{o.claim.label} has {len(o.kept)}" for o in orders if len(o.kept) < count]:
+def _gather(generated: Generated, fact: Fact, states: list[_ClaimState], count: int) -> None:
+    complete = all(state.kept for state in states)
+    if lacking := [f"{s.claim.label} has {len(s.kept)}" for s in states if len(s.kept) < count]:
         fate = "" if complete else ", so the task is left out"
         generated.short.append(f'"{fact.name}": {", ".join(lacking)} of {count}{fate}')
     if complete:
-        passages = {order.claim.label: list(map(passage_in, order.kept)) for order in orders}
-        writers = [reply.writer for order in orders for reply in order.kept]
+        passages = {state.claim.label: list(map(passage_in, state.kept)) for state in states}
+        writers = [reply.writer for state in states for reply in state.kept]
         generated.add(fact.task(passages, twins=False), writers)

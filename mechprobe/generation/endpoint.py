@@ -3,14 +3,15 @@
 import json
 import logging
 import os
+import re
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
 from mechprobe.errors import MechprobeError
-from mechprobe.generation.complaints import KEY_VARIABLE, Complaint
 from mechprobe.generation.requests import Ending, Reply, Request
 
 # By finish reason. Any other, such as vLLM's "abort", may have left half a passage.
@@ -19,8 +20,80 @@ _ENDINGS: dict[str, Ending] = {
     **dict.fromkeys(("length", "max_tokens", "model_length"), "cut off"),
     **dict.fromkeys(("content_filter", "refusal", "safety"), "refused"),
 }
-# Anything shorter is a local server's stand-in, and may well be a word in a passage.
+# A shorter key is a placeholder for a local server. Redacting it could damage passages.
 _SHORTEST_KEY = 8
+KEY_VARIABLE = "OPENAI_API_KEY"
+
+_REFUSAL_CODES = ("content_filter", "content_policy_violation", "invalid_prompt")
+_QUOTA_CODES = re.compile(r"insufficient_\w+|billing\w*|\w*quota_(?:exceeded|error)|budget\w*")
+_QUOTA = re.compile(r"quota|credit|balance|billing|budget")
+_LIMIT = re.compile(r"max_\w*tokens|context.(?:length|window|size)|token limit|many tokens")
+_OVER = re.compile(r"too (?:large|long)|exceed|at most|less than|maximum")
+
+
+@dataclass(frozen=True)
+class ServerError:
+    """An error's status, with the codes and the message of its body."""
+
+    status: int
+    codes: tuple[str, ...]
+    message: str
+
+    @classmethod
+    def read(cls, status: int, body: Any) -> "ServerError":
+        """Some servers send an error under the status 200, and may put the true one in the body."""
+        error = body.get("error") or body if isinstance(body, dict) else body
+        fields = error if isinstance(error, dict) else {"message": error}
+        codes = tuple(str(fields[key]).lower() for key in ("code", "type") if fields.get(key))
+        if status == 200:
+            status = next((int(code) for code in codes if re.fullmatch(r"[45]\d\d", code)), 200)
+        return cls(status, codes, str(fields.get("message") or error or ""))
+
+    @property
+    def is_refusal(self) -> bool:
+        return any(code in _REFUSAL_CODES for code in self.codes)
+
+    @property
+    def is_quota(self) -> bool:
+        """A rate limit's message may speak of quotas too, so under 429 only a code counts."""
+        said = self.status != 429 and self.status < 500 and self._says(_QUOTA)
+        return self.status == 402 or said or any(map(_QUOTA_CODES.fullmatch, self.codes))
+
+    @property
+    def is_cut_off(self) -> bool:
+        """How OpenAI says that a reasoning model used up its tokens."""
+        return self._says(re.compile(r"could not finish the message|higher max_\w*tokens"))
+
+    @property
+    def wants_newer_field(self) -> bool:
+        """Every server knows `max_tokens`, except for OpenAI's with its newer models."""
+        return "max_completion_tokens" in self.message and not self._says(_OVER)
+
+    @property
+    def is_transient(self) -> bool:
+        """Whether the same request may be answered later."""
+        if self.is_quota or self.is_refusal:
+            return False
+        unexplained = self.status == 200 and not self._says(_LIMIT)
+        return unexplained or self.status in (408, 409, 429) or self.status >= 500
+
+    def remedy(self) -> str:
+        if self.is_quota:
+            return "The account's quota or credit is used up. Add to it, or give another key."
+        if self.status == 429:
+            return "Wait, lower --concurrency or raise --retries, or check the account's limits."
+        if self._says(_LIMIT):
+            return "The prompt and --max-tokens exceed what the model allows. Lower --max-tokens."
+        if self.is_transient:
+            return "The fault is the server's. Wait, lower --concurrency or raise --retries."
+        if self._says(re.compile(r"\bmodel_not_found|\bmodel\b.*\bnot (?:found|exist)|such model")):
+            return "Check --model: it must be the server's name for one."
+        if self.status in (400, 422):
+            return "It objects to the request. Check --model, --temperature and --extra-body."
+        return "Check --model, and --base-url: most end in /v1."
+
+    def _says(self, pattern: re.Pattern[str]) -> bool:
+        return bool(pattern.search(" ".join((*self.codes, self.message.lower()))))
 
 
 class Endpoint:
@@ -92,7 +165,7 @@ class Endpoint:
         self._reached = True
 
     def _ask(self, request: Request) -> Reply:
-        limit_field, writer = self._limit_field, self._hidden(f"{self._model} at {self._host}")
+        limit_field, writer = self._limit_field, self._without_key(f"{self._model} at {self._host}")
         try:
             response = self._client.chat.completions.with_raw_response.create(
                 model=self._model,
@@ -105,14 +178,14 @@ class Endpoint:
             response.status_code = response.extensions.get("sent_status", response.status_code)
         except self._openai.APIError as error:
             raise self._unreached(error) from None  # The cause may quote the key.
-        if (complaint := _complaint(response)) is None:
+        if (failure := _error_in(response)) is None:
             return self._reply(response.text, request)
-        if complaint.is_refusal or complaint.is_cut_off:
-            return Reply("", "refused" if complaint.is_refusal else "cut off", writer)
-        if complaint.wants_newer_field and limit_field == "max_tokens":
+        if failure.is_refusal or failure.is_cut_off:
+            return Reply("", "refused" if failure.is_refusal else "cut off", writer)
+        if failure.wants_newer_field and limit_field == "max_tokens":
             self._limit_field = "max_completion_tokens"
             return self._ask(request)
-        raise self._rejected(complaint)
+        raise self._rejected(failure)
 
     def _reply(self, content: str, request: Request) -> Reply:
         try:
@@ -125,17 +198,17 @@ class Endpoint:
         except (ValueError, LookupError, TypeError, AttributeError):
             raise MechprobeError(
                 f"{self._host} answered with something that is not a chat completion: "
-                f"{self._hidden(content)[:120]!r}. Check --base-url: most end in /v1."
+                f"{self._without_key(content)[:120]!r}. Check --base-url: most end in /v1."
             ) from None
         reason = str(choice.get("finish_reason") or "no finish reason")
         ending = "refused" if refusal else _ENDINGS.get(reason.lower())
         writer = f"{body.get('model') or self._model} at {self._host}"
         writer += f", temperature {request.temperature:g}"
         return Reply(
-            self._hidden(str(text or refusal or "")),
+            self._without_key(str(text or refusal or "")),
             ending or "cut off",
-            self._hidden(writer),
-            "" if ending else self._hidden(reason)[:40],
+            self._without_key(writer),
+            "" if ending else self._without_key(reason)[:40],
         )
 
     def _unreached(self, error: Exception) -> MechprobeError:
@@ -143,20 +216,20 @@ class Endpoint:
             return _stop(f"{self._host} took too long. Raise --timeout, or lower --concurrency.")
         return _stop(f"Can't reach {self._host}. Check --base-url, and that the server is running.")
 
-    def _rejected(self, complaint: Complaint) -> MechprobeError:
-        status = complaint.status
+    def _rejected(self, failure: ServerError) -> MechprobeError:
+        status = failure.status
         if status not in (401, 403):
             said = f"{'an error' if status == 200 else status}: "
-            said += repr(self._hidden(complaint.message)[:200])
-            return _stop(f"{self._host} answered {said}. {complaint.remedy()}")
+            said += repr(self._without_key(failure.message)[:200])
+            return _stop(f"{self._host} answered {said}. {failure.remedy()}")
         # Servers quote a part of the key here.
         remedy = f"Set {KEY_VARIABLE}, or the variable that --key-variable names."
         return _stop(
             f"{self._host} refused {'the' if self._key else 'a request with no'} key ({status}). "
-            f"{complaint.remedy() if complaint.is_quota else remedy}"
+            f"{failure.remedy() if failure.is_quota else remedy}"
         )
 
-    def _hidden(self, text: str) -> str:
+    def _without_key(self, text: str) -> str:
         return text.replace(self._key, "[key]") if len(self._key) >= _SHORTEST_KEY else text
 
 
@@ -164,7 +237,7 @@ def _stop(cause: str) -> MechprobeError:
     return MechprobeError(f"{cause} Replies so far are kept, and the next run goes on.")
 
 
-def _complaint(response: Any) -> Complaint | None:
+def _error_in(response: Any) -> ServerError | None:
     """The error in a response, whatever its status."""
     try:
         body = json.loads(response.read())
@@ -172,13 +245,13 @@ def _complaint(response: Any) -> Complaint | None:
         body = response.text
     in_body = isinstance(body, dict) and (body.get("error") or body.get("object") == "error")
     is_error = response.status_code >= 400 or (in_body and not body.get("choices"))
-    return Complaint.read(response.status_code, body) if is_error else None
+    return ServerError.read(response.status_code, body) if is_error else None
 
 
 def _mark_for_retry(response: Any) -> None:
-    """The client goes by the status: it would wait out a spent quota, and take a 200 as a reply."""
-    if complaint := _complaint(response):
-        if not complaint.may_pass:
+    """Make the client retry by the error's body: not on a spent quota, but on a 200's error."""
+    if failure := _error_in(response):
+        if not failure.is_transient:
             response.headers["x-should-retry"] = "false"
         elif response.is_success:
             response.extensions["sent_status"], response.status_code = response.status_code, 503

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 
-from mechprobe.generation.reasoning import marked
+from mechprobe.generation.filtering import respell_markers
 from mechprobe.generation.requests import Reply, Request
 from mechprobe.models.chat import ChatModel
 
@@ -31,5 +31,5 @@ class LocalModel:
             prompts, seeds = [r.prompt for r in batch], [r.seed for r in batch]
             replies = self._model.reply(prompts, seeds, temperature, max_tokens)
             for request, (text, finished) in zip(batch, replies, strict=True):
-                text = marked(text, self._model.special_tokens)
+                text = respell_markers(text, self._model.special_tokens)
                 keep(request, Reply(text, "finished" if finished else "cut off", writer))

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mechprobe.errors import MechprobeError
+from mechprobe.generation.filtering import DUPLICATE, RIVAL, UNSTATED, is_nameable
 from mechprobe.generation.generated import Generated
-from mechprobe.generation.screening import DUPLICATE, RIVAL, UNSTATED, is_nameable
 from mechprobe.tasks.columns import Layout
 from mechprobe.tasks.content import read_lines
 from mechprobe.tasks.duplicates import PassageIndex
@@ -87,7 +87,8 @@ def _twins(fact: Fact, row: Row) -> list[str] | str:
     passage = row.needed("evidence")
     subject = [span for entity in fact.entities for span in spans(passage, entity)]
     named = [c.answer for c in fact.claims if find_slots(passage, c.answer, subject)]
-    if len(named) > (_BLANK not in passage):
+    allowed = 0 if _BLANK in passage else 1
+    if len(named) > allowed:
         return RIVAL
     old = [_BLANK] if _BLANK in passage else named[0] if named else row.texts("answer")
     if not (slots := find_slots(passage, old, subject)):

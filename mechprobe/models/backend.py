@@ -14,6 +14,7 @@ Weights = dict[str, Float[Tensor, "..."]]
 Stream = Float[Tensor, "batch token d_model"]
 Logits = Float[Tensor, "*batch d_vocab"]
 Inputs = Int[Tensor, "batch token"] | Stream
+Linear = tuple[Float[Tensor, "d_in d_out"], Float[Tensor, " d_out"] | None]
 Draw = Callable[[torch.Size], Float[Tensor, "..."]]
 
 
@@ -36,13 +37,16 @@ class Backend(Protocol):
         """The same design on the CPU, with its matrices drawn in the order of `weights`."""
 
     def widened(self, hooked: Any) -> Any:
-        """A model on the same half-precision weights, with no rounded tables beside them."""
+        """The same half-precision weights, with rotary tables and the like in float32."""
 
     def place(self, hooked: Any) -> None:
         """Move it to the devices in its `cfg`."""
 
     def weights(self, hooked: Any) -> Weights:
         """Views of the weights, with a `HookedTransformer`'s names, shapes and order."""
+
+    def unembedding(self, hooked: Any) -> Linear:
+        """The matrix `W_U`, and the bias if there is one."""
 
     def identity(self, hooked: Any) -> tuple[dict[str, Any], Weights]:
         """All the settings and tensors that decide what it computes."""
@@ -79,4 +83,4 @@ class Backend(Protocol):
     def rotate(
         self, hooked: Any, heads: Heads, layer: int, steps: Int[Tensor, "batch token"]
     ) -> Heads:
-        """What is at a layer's `hook_rot_q` or `hook_rot_k`, as if it stood `steps` later."""
+        """Rotate a layer's queries or keys further, as if each token stood `steps` later."""

@@ -1,4 +1,4 @@
-"""Keys and values, in a form of our own that can be cut up by prompt and put together again."""
+"""The key-value cache, in a form that can be split by prompt and joined again."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ Heads = Float[Tensor, "batch token head d_head"]
 
 @dataclass(eq=False)
 class Cache:
-    """What a batch's tokens so far left in each layer that they went through.
+    """The keys and values of a batch's tokens so far, for each layer that has run.
 
     `mask` is false on padding. Padding never stands between a row's tokens, since a sliding window
     would count it. A run replaces the tensors, and never writes to them.
@@ -67,5 +67,5 @@ class Cache:
         return Cache(self.mask[part][:, tokens], layers)
 
     def copy(self) -> "Cache":
-        """The same in memory of its own: a view would keep its whole batch alive."""
+        """A deep copy, since a view would keep its whole batch in memory."""
         return Cache(self.mask, {n: (k.clone(), v.clone()) for n, (k, v) in self.layers.items()})

@@ -10,9 +10,9 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from mechprobe.errors import MechprobeError, within_memory
-from mechprobe.models.chat_template import apply_chat_template
 from mechprobe.models.devices import dtype_name, pick_device, pick_dtype
-from mechprobe.models.pretrained import open_pretrained
+from mechprobe.models.loading.pretrained import open_pretrained
+from mechprobe.models.loading.tokenizer import apply_chat_template
 
 
 class ChatModel:

@@ -1,6 +1,10 @@
-"""Where a model runs, and in what precision."""
+"""Where a model runs and in what precision, and running a half-precision one in float32."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from mechprobe.arguments import choose
 from mechprobe.errors import MechprobeError
@@ -9,6 +13,11 @@ _DTYPES = ("float32", "bfloat16", "float16", "float64")
 _SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
 # By size alone, not by free memory, so that one command gives the same numbers on any machine.
 _LARGEST_IN_FLOAT32 = 3_000_000_000
+HALF = (torch.bfloat16, torch.float16)
+
+# Reading a tensor's metadata, or indexing it, needs no float32 copy of the whole tensor.
+_METADATA = ("__get__", "size", "dim", "numel", "is_floating_point")
+_INDEXING = ("__getitem__", "embedding")
 
 
 def pick_device(device: str | torch.device | None = None, gpus: int = 1) -> torch.device:
@@ -24,9 +33,9 @@ def pick_device(device: str | torch.device | None = None, gpus: int = 1) -> torc
             "Choose cpu, cuda or cuda:N, or leave the device out."
         ) from error
     free = torch.cuda.device_count() - (chosen.index or 0) if chosen.type == "cuda" else 0
-    if gpus < 1 or gpus > max(free, 1):
+    if gpus not in range(1, max(free, 1) + 1):
         raise MechprobeError(
-            f"gpus can't be {gpus}: there are {free} CUDA GPUs from the device {chosen} on. "
+            f"gpus can't be {gpus!r}: there are {free} CUDA GPUs from the device {chosen} on. "
             "Ask for fewer, or leave it out."
         )
     return chosen
@@ -60,3 +69,29 @@ def describe_device(device: torch.device) -> str:
     if device.type == "cuda":
         return f"{device} ({torch.cuda.get_device_name(device)})"
     return f"cpu ({torch.get_num_threads()} threads)" if device.type == "cpu" else str(device)
+
+
+class InFloat32(TorchFunctionMode):
+    """A context in which each of torch's operations converts half-precision inputs to float32."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name in _METADATA:
+            return func(*args, **kwargs)
+        if name in _INDEXING:
+            return _wide(func(*args, **kwargs))
+        return func(*_wide(args), **{key: _wide(value) for key, value in kwargs.items()})
+
+
+def _wide(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.float() if value.dtype in HALF else value
+    if isinstance(value, torch.dtype):
+        return torch.float32 if value in HALF else value
+    return type(value)(map(_wide, value)) if type(value) in (list, tuple) else value

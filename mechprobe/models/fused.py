@@ -11,7 +11,7 @@ from mechprobe.models.cache import Heads
 from mechprobe.models.patches import is_hooked
 
 ByHead = Float[Tensor, "batch head token d_head"]
-Weights = Float[Tensor, "batch head query key"]
+Scores = Float[Tensor, "batch head query key"]
 Mask = Bool[Tensor, "*batch query key"] | Float[Tensor, "batch 1 query key"]
 
 
@@ -31,7 +31,7 @@ def mix(
         # A hook may have hidden all of a token's keys, and then it attends to nothing.
         pattern = scores.softmax(-1).masked_fill(scores.isneginf().all(-1, keepdim=True), 0)
         pattern, edited_too = _through(attention.hook_pattern, pattern)
-        if edited or edited_too or pattern.requires_grad:  # A hook may wait for its gradient.
+        if edited or edited_too or pattern.requires_grad:  # A hook may need its gradient.
             return (pattern.to(values.dtype) @ values).transpose(1, 2).contiguous()
     mixed = scaled_dot_product_attention(
         queries, keys, values, attn_mask=mask, is_causal=mask is None, scale=scale
@@ -39,14 +39,14 @@ def mix(
     return mixed.transpose(1, 2).contiguous()
 
 
-def _scores(queries: ByHead, keys: ByHead, mask: Mask | None, scale: float) -> Weights:
+def _scores(queries: ByHead, keys: ByHead, mask: Mask | None, scale: float) -> Scores:
     scores = queries @ keys.mT * scale
     if mask is None:
         mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
     return scores + mask if mask.is_floating_point() else scores.masked_fill(~mask, -torch.inf)
 
 
-def _through(point: Any, weights: Weights) -> tuple[Weights, bool]:
+def _through(point: Any, weights: Scores) -> tuple[Scores, bool]:
     """What the hooks at a point make of `weights`, and whether that differs."""
     if not is_hooked(point):
         return weights, False

@@ -2,17 +2,33 @@
 
 import hashlib
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, Literal
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from transformer_lens.model_bridge import TransformerBridge
 
 from mechprobe.errors import MechprobeError
+from mechprobe.models import bridge
 from mechprobe.models.backend import Backend, Hooks, Weights
 from mechprobe.models.cache import Cache, Heads
-from mechprobe.models.installed import backend_of
+from mechprobe.models.checks.refusals import LENS_VERSION
+
+# The backend of the installed TransformerLens, which builds models from checkpoints and weights.
+backend: Backend
+if LENS_VERSION < (4, 0):
+    from mechprobe.models import hooked
+
+    backend = hooked
+else:
+    backend = bridge
+
+
+def backend_of(model: Any) -> Backend:
+    """The backend that runs this model. 3.9 has a bridge too, which a user may bring."""
+    return bridge if isinstance(model, TransformerBridge) else backend
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -72,10 +88,9 @@ class Model:
         return sum(weight.numel() for weight in self.hooked.parameters())
 
     @property
-    def logit_scale(self) -> float:
-        """What the unembedding's output is multiplied by, before any soft cap. Mostly 1."""
-        small = torch.tensor([2.0**-40], dtype=torch.float64)  # Too small for a cap to bend.
-        return round(float(self.backend.finish_logits(self.hooked, small) / small), 12)
+    def caps_logits(self) -> bool:
+        """Whether a soft cap bends the logits, so that contributions don't add up to them."""
+        return self._finish_factor(2.0**20) != self._finish_factor(2.0**-40)
 
     def is_read_only(self, point: str) -> bool:
         """Whether what a hook returns at this point is thrown away."""
@@ -84,6 +99,42 @@ class Model:
     def weights(self) -> Weights:
         """Views of the weights, under a `HookedTransformer`'s names on either TransformerLens."""
         return self.backend.weights(self.hooked)
+
+    def projection(
+        self, sublayer: Literal["attn", "mlp"], layer: int
+    ) -> tuple[Float[Tensor, "*unit d_model"], Float[Tensor, " d_model"]] | None:
+        """The float32 matrix and bias that take a layer's heads or neurons into the stream.
+
+        They hold any residual multiplier, but no norm that follows the sublayer. The matrix is
+        [head, d_head, d_model] or [d_mlp, d_model]. A mixture of experts has none for its MLP.
+        """
+        weights, suffix = self.weights(), "O" if sublayer == "attn" else "out"
+        matrix, bias = (weights.get(f"blocks.{layer}.{sublayer}.{kind}_{suffix}") for kind in "Wb")
+        if matrix is None:
+            return None
+        bias = matrix.new_zeros(self.cfg.d_model) if bias is None else bias
+        scale = getattr(self.cfg, "residual_multiplier", None) or 1
+        return scale * matrix.detach().float(), scale * bias.detach().float()
+
+    def check_neurons(self, layer: int) -> None:
+        """Refuse a layer whose `mlp.hook_post` is not the input of one output projection.
+
+        On a mixture of experts, a bridge gives that name to the MLP's output.
+        """
+        if (shape := self._shapes.get(f"blocks.{layer}.mlp.W_out")) is None:
+            raise MechprobeError(
+                f"{self.name} has no neurons in layer {layer} that every token goes through: its "
+                "MLP is a mixture of experts, or it has none. Choose another site, such as mlp_out."
+            )
+        if shape[0] != self.cfg.d_mlp:
+            raise MechprobeError(
+                f"{self.name} has {shape[0]} neurons in layer {layer}, but its cfg.d_mlp says "
+                f"{self.cfg.d_mlp}. Set model.cfg.d_mlp to {shape[0]}."
+            )
+
+    @cached_property
+    def _shapes(self) -> dict[str, torch.Size]:
+        return {name: weight.shape for name, weight in self.weights().items()}
 
     def fingerprint(self) -> str:
         """A hash of the weights, configuration and tokenizer, as they are now."""
@@ -124,6 +175,9 @@ class Model:
                 "middle, as adapters and erasure need. Build it with standard or rotary positions."
             )
         layers = range(start or 0, self.cfg.n_layers if stop is None else stop)
+        for point, _ in hooks:
+            if point.endswith(".mlp.hook_post"):
+                self.check_neurons(int(point.split(".")[1]))
         if self.cfg.dtype == torch.float16:
             points = (f"blocks.{layer}.attn.hook_attn_scores" for layer in range(self.cfg.n_layers))
             hooks = [*((point, partial(_refuse_overflow, mask)) for point in points), *hooks]
@@ -138,15 +192,55 @@ class Model:
         self, residual: Float[Tensor, "batch token d_model"], hooks: Hooks = ()
     ) -> Float[Tensor, "batch token d_vocab"]:
         """The head alone, so that callers pay for it only at the tokens that they score."""
-        residual = residual.to(next(self.hooked.unembed.parameters()).device)
         with self.backend.hooking(self.hooked, hooks):
-            if self.cfg.normalization_type is not None:
-                residual = self.hooked.ln_final(residual)
-            logits = self.hooked.unembed(residual)
+            logits = self.hooked.unembed(self.final_norm(residual))
         return self.backend.finish_logits(self.hooked, logits.float())
 
+    def final_norm(self, stream: Float[Tensor, "*any d_model"]) -> Float[Tensor, "*any d_model"]:
+        """The final norm's output, on the unembedding's device and in its dtype."""
+        stream = stream.to(self.backend.unembedding(self.hooked)[0])
+        if self.cfg.normalization_type is None:
+            return stream
+        # TransformerLens takes [batch, token, d_model] alone.
+        as_batch = stream if stream.ndim == 3 else stream.reshape(-1, 1, stream.shape[-1])
+        return self.hooked.ln_final(as_batch).view(stream.shape)
+
+    def logits_at(
+        self, stream: Float[Tensor, "row *cell d_model"], tokens: Int[Tensor, "row token"]
+    ) -> Float[Tensor, "row *cell token"]:
+        """`logits` at a few tokens for each row, in float32, without the whole vocabulary."""
+        rows, bias = self._unembedding_rows(tokens)
+        logits = torch.einsum("r...d,rtd->r...t", self.final_norm(stream).float(), rows)
+        logits = logits + bias.view(len(bias), *[1] * (logits.ndim - 2), -1)
+        return self.backend.finish_logits(self.hooked, logits)
+
+    def unembedding(
+        self, tokens: Int[Tensor, "*token"] | None = None
+    ) -> tuple[Float[Tensor, "*token d_model"], Float[Tensor, "*token"]]:
+        """Float32 rows and bias, such that `final_norm(x) @ row + bias` is a token's logit.
+
+        They hold the design's logit scale, and leave out its soft cap. With no `tokens`, they give
+        the mean of all logits.
+        """
+        rows, bias = self._unembedding_rows(tokens)
+        scale = self._finish_factor(2.0**-40)  # Too small a logit for a cap to bend.
+        return scale * rows, scale * bias
+
+    def _unembedding_rows(self, tokens: Int[Tensor, "*token"] | None) -> tuple[Tensor, Tensor]:
+        matrix, bias = self.backend.unembedding(self.hooked)
+        rows = matrix.detach().T
+        bias = rows.new_zeros(len(rows)) if bias is None else bias.detach()
+        if tokens is None:
+            return rows.mean(0, dtype=torch.float32), bias.mean(dtype=torch.float32)
+        return rows[tokens].float(), bias[tokens].float()
+
+    def _finish_factor(self, logit: float) -> float:
+        """What the design multiplies this output of the unembedding by."""
+        given = torch.tensor([logit], dtype=torch.float64)
+        return round(float(self.backend.finish_logits(self.hooked, given) / given), 12)
+
     def rotate(self, heads: Heads, layer: int, steps: Int[Tensor, "batch token"]) -> Heads:
-        """What is at a layer's `hook_rot_q` or `hook_rot_k`, as if it stood `steps` later."""
+        """Rotate a layer's queries or keys further, as if each token stood `steps` later."""
         return self.backend.rotate(self.hooked, heads, layer, steps)
 
 

@@ -42,7 +42,7 @@ def hooks_suspended(points: Iterable[nn.Module]) -> Iterator[None]:
 
 
 def is_hooked(point: nn.Module) -> bool:
-    """Whether any hook waits here. TransformerLens knows only those that were added through it."""
+    """Whether it has any hook. TransformerLens knows only those that were added through it."""
     return bool(point._forward_hooks or point._forward_pre_hooks or point._backward_hooks)
 
 

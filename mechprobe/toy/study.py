@@ -1,17 +1,27 @@
 """Where do a toy's facts lie? Accuracy with each component skipped, and what to compare it with."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import repeat
+from typing import NamedTuple
 
 import pandas as pd
 import torch
+from einops import rearrange
+from jaxtyping import Float, Int
+from torch import Tensor
+from torch.nn.functional import pad
 
 from mechprobe.analyses.accuracy import accuracy
+from mechprobe.analyses.capture import capture
+from mechprobe.edits.adapter import Adapter, adapt, initial_weights
 from mechprobe.edits.skip import Skip
 from mechprobe.errors import MechprobeError
 from mechprobe.probes import splits
+from mechprobe.progress import progress_bar
 from mechprobe.stats.student import mean_interval
-from mechprobe.toy.adapters import Repair, fit_adapters
-from mechprobe.toy.recipe import whole_number
+from mechprobe.toy.recipe import Weights, whole_number
+from mechprobe.toy.stacked import VECTOR, stack, unembed
+from mechprobe.toy.train import UNSCORED, fit_stack
 from mechprobe.toy.trained import Toy, build_toy
 
 CONDITIONS = {
@@ -37,6 +47,28 @@ _CHANCE = {
 LABELS = CONDITIONS | _CONTROLS | _CHANCE
 
 _HOLDOUT = 0.2
+_ADAPTER_WIDTH, _ADAPTER_RATE = 2, 0.01
+_ADAPTER_WEIGHTS = ("w_in", "b_in", "w_out", "b_out")
+
+
+class Repair(NamedTuple):
+    """A toy under edits, and the share of its facts that its adapter is scored on but not shown."""
+
+    toy: Toy
+    edits: Sequence[Skip]
+    holdout: float = 0
+
+    def scored(self) -> list[int]:
+        """The facts to score."""
+        task = self.toy.task
+        if not self.holdout:
+            return list(range(len(task)))
+        return splits.holdout(task.labels, task.groups, self.toy.seed, self.holdout)[1].tolist()
+
+    def accuracy(self, adapter: Adapter) -> float:
+        """The share of the scored facts that the toy recalls with `adapter`."""
+        task = self.toy.task.select(self.scored())
+        return float(accuracy(self.toy.model, task, [*self.edits, adapter]))
 
 
 def ablate(
@@ -135,3 +167,39 @@ def _repairs(toy: Toy, controls: bool) -> dict[str, Repair]:
         "adapter_new_facts": Repair(build_toy(recipe, seed, new_facts, toy.weights()), no_ff),
         "adapter_held_out": Repair(toy, no_ff, _HOLDOUT),
     }
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def fit_adapters(repairs: Sequence[Repair], steps: int, progress: bool = False) -> list[Adapter]:
+    """`fit_adapter` after each toy's last layer, with the toy's seed, trained as one stack."""
+    recipe = repairs[0].toy.recipe
+    frozen = stack([repair.toy.weights() for repair in repairs])
+    streams = torch.stack([_last_stream(repair) for repair in repairs])
+    streams = pad(streams, (0, 0, 0, -streams.shape[1] % VECTOR))
+
+    def forward(weights: Weights) -> Float[Tensor, "seed d_vocab token"]:
+        w_in, b_in, w_out, b_out = weights.values()
+        adapted = adapt(streams, w_in, b_in.unsqueeze(1), w_out, b_out.unsqueeze(1))
+        turned = rearrange(adapted, "seed token feature -> seed feature token")
+        return unembed(frozen, turned.contiguous())
+
+    drawn = [initial_weights(recipe.d_model, _ADAPTER_WIDTH, each.toy.seed) for each in repairs]
+    starts = [dict(zip(_ADAPTER_WEIGHTS, weights, strict=True)) for weights in drawn]
+    answers = torch.stack([_training_answers(repair) for repair in repairs])
+    with progress_bar("Training adapters", len(repairs) * steps, progress) as advance:
+        trained = fit_stack(forward, starts, answers, repeat(_ADAPTER_RATE, steps), advance)
+    return [Adapter(recipe.layers - 1, *weights.values()) for weights in trained]
+
+
+def _last_stream(repair: Repair) -> Float[Tensor, "fact d_model"]:
+    toy = repair.toy
+    seen = capture(toy.model, toy.task, "resid_post", [toy.recipe.layers - 1], "last", repair.edits)
+    return seen.values[:, 0, 0, 0].float()
+
+
+def _training_answers(repair: Repair) -> Int[Tensor, " fact"]:
+    answers = torch.tensor(repair.toy.task.answer_ids)
+    if repair.holdout:
+        answers[repair.scored()] = UNSCORED
+    return answers

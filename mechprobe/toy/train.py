@@ -1,14 +1,18 @@
-"""`train_toy`."""
+"""`train_toy`: full-batch Adam on a stack of small models, each as if it were alone."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+from torch.nn.functional import cross_entropy, pad
 
 from mechprobe.errors import MechprobeError
 from mechprobe.progress import progress_bar
-from mechprobe.toy.fit import fit_stack
-from mechprobe.toy.recipe import Recipe, Schedule, whole_number
+from mechprobe.toy.recipe import Recipe, Schedule, Weights, whole_number
 from mechprobe.toy.stacked import stacked_logits
 from mechprobe.toy.trained import Toy, build_toy
 
@@ -18,6 +22,11 @@ _ACTIVATIONS_PER_STACK = 2_000_000
 _MOST_ACTIVATIONS = 500_000_000
 # Torch's generator ignores a seed's higher bits.
 _LAST_SEED = 2**32 - 1
+UNSCORED = -1
+
+# SIMD and scalar instructions round differently. Padding each model's parameters to whole SIMD
+# vectors makes its updates independent of its place in the stack.
+_ADAM_VECTOR = 64
 
 
 def train_toy(
@@ -61,7 +70,7 @@ def train_toy(
     Example:
         (toy,) = mp.train_toy(n=8, steps=50)
     """
-    d_head = _share(d_model, heads) if d_head is None else d_head
+    d_head = _head_width(d_model, heads) if d_head is None else d_head
     recipe = Recipe(n, heads, d_mlp, layers, d_model, d_head, steps, learning_rate, schedule)
     chosen, size = _check_seeds(seeds), _stack_size(recipe)
     forward, toys = partial(stacked_logits, recipe), []
@@ -87,7 +96,7 @@ def train_toy(
     return toys
 
 
-def _share(d_model: int, heads: int) -> int:
+def _head_width(d_model: int, heads: int) -> int:
     d_head, left = divmod(whole_number("d_model", d_model, 2), whole_number("heads", heads, 1))
     if left:
         raise MechprobeError(
@@ -118,3 +127,53 @@ def _stack_size(recipe: Recipe) -> int:
             "this size. Lower n, or the model's widths."
         )
     return max(1, _ACTIVATIONS_PER_STACK // activations)
+
+
+def fit_stack(
+    forward: Callable[[Weights], Float[Tensor, "seed d_vocab token"]],
+    starts: Sequence[Weights],
+    answers: Int[Tensor, "seed fact"],
+    rates: Iterable[float],
+    advance: Callable[[float], None] = lambda done: None,
+) -> list[Weights]:
+    """Take a step per learning rate, on each model's mean loss over the answers it is scored on."""
+    shapes = {name: weight.shape for name, weight in starts[0].items()}
+    flat = torch.stack([torch.cat([start[name].flatten() for name in shapes]) for start in starts])
+    spare = flat.new_zeros(len(flat), -flat.shape[1] % _ADAM_VECTOR)
+    flat = torch.cat([flat, spare], dim=1)
+    # The weights are views, so Adam has one tensor to update.
+    weights = {name: view.requires_grad_() for name, view in _views(flat, shapes).items()}
+    optimizer = torch.optim.Adam([flat], fused=True)
+    counts = (answers != UNSCORED).sum(1, keepdim=True)
+    with _one_thread():
+        for rate in rates:
+            logits = forward(weights)
+            padded = pad(answers, (0, logits.shape[2] - answers.shape[1]), value=UNSCORED)
+            loss = cross_entropy(logits, padded, ignore_index=UNSCORED, reduction="sum")
+            gradients = torch.autograd.grad(loss, list(weights.values()))
+            flat.grad = torch.cat([*(part.flatten(1) for part in gradients), spare], 1) / counts
+            optimizer.param_groups[0]["lr"] = rate
+            optimizer.step()
+            advance(len(starts))
+    trained = _views(flat, shapes)
+    return [{name: trained[name][i].clone() for name in shapes} for i in range(len(starts))]
+
+
+def _views(flat: Float[Tensor, "seed parameter"], shapes: dict[str, torch.Size]) -> Weights:
+    sizes = [math.prod(shape) for shape in shapes.values()]
+    parts = flat[:, : sum(sizes)].split(sizes, dim=1)
+    return {
+        name: part.unflatten(1, shape).detach()
+        for (name, shape), part in zip(shapes.items(), parts, strict=True)
+    }
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """Threads would split sums by the size of the stack, and training magnifies the rounding."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

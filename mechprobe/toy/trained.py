@@ -9,8 +9,8 @@ from jaxtyping import Int
 from torch import Tensor
 
 from mechprobe.errors import MechprobeError
+from mechprobe.models.loading.from_weights import toy_model
 from mechprobe.models.model import Model
-from mechprobe.models.toy import toy_model
 from mechprobe.storage.files import PathLike
 from mechprobe.storage.formats import TOY
 from mechprobe.storage.tensors import load_tensors, save_tensors

@@ -49,6 +49,7 @@ def test_requests_are_under_way_together_but_no_more_than_allowed(ask, stub):
     assert ask("--n", 6, "--concurrency", 4, "--retries", 0) == 0
 
 
+@pytest.mark.slow
 def test_it_backs_off_on_429_and_5xx(ask, stub, out):
     times, faults = [], [(429, {}, ("Retry-After", "0.3")), (500, {}), (503, {}, SOON)]
 
@@ -118,6 +119,7 @@ def test_a_failed_run_resumes_to_the_same_file_and_buys_nothing_twice(ask, stub,
     assert out.read_bytes() == (tmp_path / "whole.csv").read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "lost"), [("SIGINT", 0), ("SIGTERM", 0), ("SIGKILL", 2)])
 def test_a_signal_loses_no_reply_that_can_arrive(ask, stub, facts_file, out, name, lost):
     under_way, released = threading.Semaphore(0), threading.Event()

@@ -15,6 +15,7 @@ def error(message, **fields):
     return {"error": {"message": message, **fields}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reply", "cause"),
     [
@@ -31,6 +32,7 @@ def test_a_useless_writer_is_stopped_within_a_few_dozen(ask, stub, out, capsys, 
     assert cause in capsys.readouterr().err and len(stub.bodies) == 32 and not out.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("finish", "options"), [("length", ["--max-tokens", 900]), ("abort", [])])
 def test_a_run_that_was_stopped_goes_on_once_the_cause_is_mended(ask, stub, out, finish, options):
     stub.script = lambda number, body: stub.completion("The", finish)

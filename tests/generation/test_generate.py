@@ -36,6 +36,16 @@ def test_no_file_is_needed_but_for_a_models_replies(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_model_or_a_task_in_place_of_facts_is_refused_with_the_remedy(llama, task, llama_folder):
+    for first in (llama, task):
+        with pytest.raises(mp.MechprobeError, match=r"Give a facts file.*see mp\.accuracy"):
+            mp.generate(first, task)
+    with pytest.raises(mp.MechprobeError, match=r"out can't be .* writes passages for facts"):
+        mp.generate(llama_folder, task)
+    with pytest.raises(mp.MechprobeError, match="Give a hub id, a folder"):
+        mp.generate("facts", "unwritten.csv", model=llama)
+
+
 def test_a_shortfall_is_returned_and_logged(stub, facts_file, out, caplog):
     pytest.importorskip("openai")
     stub.script = lambda n, body: stub.completion("") if n > 1 and "Lyon" in str(body) else None

@@ -10,8 +10,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM
 
 import mechprobe as mp
+from mechprobe.models import DEFAULT_MODEL
 from mechprobe.models.chat import ChatModel, _Sampler
-from mechprobe.models.default import DEFAULT_MODEL
 from tests.checkpoints import save_checkpoint
 
 PROMPTS = ["What is the colour of the door?", "red", "The note says that the door was green."]
@@ -77,6 +77,7 @@ def test_a_local_model_is_told_the_fixed_date(tmp_path, monkeypatch):
     assert AutoTokenizer.from_pretrained(folder).decode(seen[0][0]).strip() == "2024-07-26 red"
 
 
+@pytest.mark.slow
 def test_a_local_model_writes_passages_and_resumes_without_its_weights(
     generate, out, writers, monkeypatch
 ):
@@ -109,6 +110,7 @@ def server(tmp_path, monkeypatch):
             process.kill()
 
 
+@pytest.mark.slow
 def test_transformers_serve_writes_passages_and_reports_a_cut_off(generate, server, out, writers):
     options = ("--base-url", server, "--model", DEFAULT_MODEL, *SHORT)
     assert generate(*options, "--max-tokens", 2, "--tries", 1) == 2

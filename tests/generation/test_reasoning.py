@@ -3,7 +3,7 @@ import json
 import pytest
 
 import mechprobe as mp
-from mechprobe.generation.reasoning import marked, without_reasoning
+from mechprobe.generation.filtering import respell_markers, without_reasoning
 from tests.checkpoints import save_reciter
 
 ANALYSIS = "<|channel|>analysis<|message|>A lie.<|end|>"
@@ -40,7 +40,7 @@ def test_reasoning_that_never_ends_leaves_nothing(reply):
 
 
 def test_any_special_token_of_a_local_model_is_a_marker():
-    assert without_reasoning(marked("«a»A lie.«b»Lyon.", ["«a»", "«b»", " "])) == "Lyon."
+    assert without_reasoning(respell_markers("«a»A lie.«b»Lyon.", ["«a»", "«b»", " "])) == "Lyon."
 
 
 def test_a_local_models_reasoning_reaches_no_passage(tmp_path, facts_file, out):

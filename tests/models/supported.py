@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -48,6 +49,7 @@ GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 24}
 GEMMA3 = GEMMA | MIXED | {"rope_parameters": {"full_attention": LINEAR, "sliding_attention": PLAIN}}
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 3, "image_size": 8}
 VISION |= {"num_attention_heads": 2, "patch_size": 4}
+CAPS = {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 5.0}
 GRANITE = {"residual_multiplier": 0.3, "embedding_multiplier": 3.0, "logits_scaling": 4.0}
 
 DESIGNS = {
@@ -56,7 +58,7 @@ DESIGNS = {
     "Command R": Design("cohere"),
     "Falcon": Design("falcon", attn="self_attention", blocks="transformer.h"),
     "Gemma": Design("gemma", {"head_dim": 16}),
-    "Gemma 2": Design("gemma2", GEMMA | WINDOW | {"attn_logit_softcapping": 0.5}, **POST_NORMS),
+    "Gemma 2": Design("gemma2", GEMMA | WINDOW | CAPS, **POST_NORMS),
     "Gemma 3, text only": Design("gemma3_text", GEMMA3, **POST_NORMS),
     "Gemma 3, with vision": Design(
         "gemma3",
@@ -97,7 +99,7 @@ DESIGNS = {
     ),
     "OLMoE": Design("olmoe", {"num_experts_per_tok": 2, "num_experts": 6}),
     "OPT": Design(
-        "opt", {"ffn_dim": 48, "word_embed_proj_dim": 32}, mlp="fc2", blocks="model.decoder.layers"
+        "opt", {"ffn_dim": 40, "word_embed_proj_dim": 32}, mlp="fc2", blocks="model.decoder.layers"
     ),
     "Phi-2": Design("phi", {"num_key_value_heads": 4}),
     "Phi-3, Phi-4": Design("phi3", WINDOW),
@@ -114,6 +116,10 @@ DESIGNS = {
     "StableLM": Design("stablelm"),
     "StarCoder2": Design("starcoder2", WINDOW),
 }
+
+# A plain design, a parallel one, and those with a soft cap, post-norms, multipliers and experts.
+QUICK = ("LLaMA, SmolLM2", "GPT-NeoX, Pythia", "Gemma 2", "Granite", "Command R", "Mixtral")
+CASES = [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in DESIGNS]
 
 
 def save(folder, name):
@@ -184,6 +190,11 @@ def documented():
     """The table's cells, by design."""
     rows = re.findall(r"^\| (.+?) \| `\w+` \| (.+) \|$", PAGE.read_text("utf-8"), re.MULTILINE)
     return {name: cells.split(" | ") for name, cells in rows if name != "Design"}
+
+
+def cell(name):
+    """What the table says of the installed TransformerLens, or of the last release before it."""
+    return documented()[name][LINES.index(max(line for line in LINES if line <= LENS_VERSION))]
 
 
 def rewrite_column():

@@ -7,7 +7,7 @@ from transformer_lens.model_bridge import TransformerBridge
 
 import mechprobe as mp
 from mechprobe.models.cache import Cache
-from mechprobe.models.untrained import with_random_weights
+from mechprobe.models.loading.from_weights import with_random_weights
 from tests import oracle
 from tests.checkpoints import bridge_only, built_by_hand, save_checkpoint
 

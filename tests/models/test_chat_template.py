@@ -2,7 +2,7 @@ from datetime import datetime
 
 import pytest
 
-from mechprobe.models.chat_template import apply_chat_template
+from mechprobe.models.loading.tokenizer import apply_chat_template
 from tests.checkpoints import llama_tokenizer
 
 TURNS = [{"role": "user", "content": "Hello"}]

@@ -22,6 +22,8 @@ DESIGNS = {
     "gemma2": {"head_dim": 16, "sliding_window": 8, "attn_logit_softcapping": 0.5},
     "olmo2": {},
 }
+QUICK = ("llama", "gpt2", "gpt_neox", "gemma2")
+CASES = [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in DESIGNS]
 IDS = torch.randint(3, 400, (3, 30), generator=torch.Generator().manual_seed(0))
 
 
@@ -29,7 +31,7 @@ def save(folder, name):
     return save_checkpoint(folder, name.split("-")[0], **DESIGNS[name])
 
 
-@pytest.fixture(scope="module", params=DESIGNS)
+@pytest.fixture(scope="module", params=CASES)
 def pair(request, tmp_path_factory):
     folder = save(tmp_path_factory.mktemp("checkpoint"), request.param)
     return mp.load_model(folder), oracle.load(folder)

@@ -5,7 +5,7 @@ import time
 import pytest
 from huggingface_hub import constants
 
-from mechprobe.models import digests
+from mechprobe.models.loading import hub
 
 
 @pytest.fixture
@@ -20,8 +20,8 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def read(monkeypatch):
     """The names of the files that are hashed, by a clock that runs a minute ahead."""
-    names, hashed, now = [], digests._hashed, time.time_ns
-    monkeypatch.setattr(digests, "_hashed", lambda file: names.append(file.name) or hashed(file))
+    names, hashed, now = [], hub._hashed, time.time_ns
+    monkeypatch.setattr(hub, "_hashed", lambda file: names.append(file.name) or hashed(file))
     monkeypatch.setattr(time, "time_ns", lambda: now() + 60 * 10**9)
     return names
 
@@ -29,7 +29,7 @@ def read(monkeypatch):
 def test_weights_are_read_once_and_the_digest_is_the_released_one(folder, read):
     files = [b"config.json", hashlib.sha256(b"{}").digest(), b"model.safetensors"]
     expected = hashlib.sha256(b"".join([*files, hashlib.sha256(b"weights").digest()])).hexdigest()
-    assert digests.folder_digest(folder) == digests.folder_digest(folder) == f"sha256:{expected}"
+    assert hub.folder_digest(folder) == hub.folder_digest(folder) == f"sha256:{expected}"
     assert read.count("model.safetensors") == 1
 
 
@@ -40,16 +40,16 @@ def test_a_change_that_keeps_the_size_and_the_date_is_seen(folder):
         file.write_bytes(content)
         os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
         time.sleep(pause)
-        seen.add(digests.folder_digest(folder))
+        seen.add(hub.folder_digest(folder))
     assert len(seen) == 4
 
 
 def test_notes_that_are_damaged_or_cannot_be_written_do_no_harm(folder, read, tmp_path):
-    digest = digests.folder_digest(folder)
+    digest = hub.folder_digest(folder)
     (note,) = [path for path in (tmp_path / "notes").rglob("*") if path.is_file()]
     note.write_bytes(note.read_bytes()[:-9])
-    assert digests.folder_digest(folder) == digest
+    assert hub.folder_digest(folder) == digest
     note.unlink()
     note.parent.rmdir()
     note.parent.write_text("in the way")
-    assert digests.folder_digest(folder) == digest
+    assert hub.folder_digest(folder) == digest

@@ -57,7 +57,7 @@ def test_outputs_and_gradients_are_those_of_plain_attention(
         return [real, *torch.autograd.grad(real.square().mean(), list(nudges.values()))]
 
     found = [run([], 6), run(WATCHING, 0), run(WATCHING[:1], 4)]
-    monkeypatch.setattr(f"{model.backend.__name__}.fused.can_fuse", lambda *parts: False)
+    monkeypatch.setattr(f"{model.backend.__name__}.running.can_fuse", lambda *parts: False)
     torch.testing.assert_close(found, [run([], 0)] * 3, atol=2e-5, rtol=1e-4)
 
 

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import mechprobe as mp
-from mechprobe.models.untrained import with_random_weights
+from mechprobe.models.loading.from_weights import with_random_weights
 from tests.checkpoints import save_checkpoint
 
 IN_A_BLOCK = """hook_resid_pre hook_resid_mid hook_resid_post hook_attn_out hook_mlp_out
@@ -64,7 +64,7 @@ def measure(design, folder, task):
     return found
 
 
-@pytest.mark.parametrize("design", OWN)
+@pytest.mark.parametrize("design", ["llama", pytest.param("gpt2", marks=pytest.mark.slow), "toy"])
 def test_every_edit_gives_the_stored_numbers(design, tmp_path, task):
     expected = json.loads(Path(__file__).with_name("lanes.json").read_text())[design]
     found = measure(design, tmp_path, task)

@@ -4,14 +4,16 @@ import shutil
 import httpx
 import pytest
 import torch
+from huggingface_hub import errors
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import mechprobe as mp
 from mechprobe.cli import main
-from mechprobe.models import agreement, hub
+from mechprobe.models.checks import trial
 from mechprobe.models.devices import pick_dtype
-from mechprobe.models.untrained import with_random_weights
+from mechprobe.models.loading import hub
+from mechprobe.models.loading.from_weights import with_random_weights
 from tests import oracle
 from tests.checkpoints import LENS_CLASS, attention_only, bridge_only, hooked_only, save_checkpoint
 
@@ -48,6 +50,7 @@ def test_checkpoints_of_each_design_match_hugging_face(tmp_path, task, settings)
     oracle.assert_matches(mp.capture(folder, task.select([0, 4])), oracle.load(folder))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "tolerance"),
     [
@@ -135,6 +138,7 @@ def test_random_weights_are_seeded_and_leave_the_model_alone(llama):
         ({"dtype": "int8"}, "Choose from float32"),
         ({"gpus": 99}, "gpus can't be 99"),
         ({"revision": "main"}, "no revisions"),
+        ({"revision": ["a", "b"]}, "Give one branch"),
     ],
 )
 def test_bad_options_are_named(llama_folder, options, message):
@@ -214,8 +218,6 @@ def test_missing_weights_are_never_left_random(tmp_path, llama_folder):
     [("GatedRepoError", "is gated.*HF_TOKEN"), ("RepositoryNotFoundError", "Check the name")],
 )
 def test_the_hubs_refusals_come_with_a_remedy(monkeypatch, error, message):
-    from huggingface_hub import errors
-
     def refuse(*arguments, **options):
         response = httpx.Response(403, request=httpx.Request("GET", "http://127.0.0.1/"))
         raise getattr(errors, error)("403 Client Error", response=response)
@@ -223,6 +225,26 @@ def test_the_hubs_refusals_come_with_a_remedy(monkeypatch, error, message):
     monkeypatch.setattr(hub, "hf_hub_download", refuse)
     with pytest.raises(mp.MechprobeError, match=message):
         mp.load_model("meta-llama/Llama-2-7b-hf")
+
+
+@pytest.mark.parametrize("error", ["RevisionNotFoundError", "LocalEntryNotFoundError"])
+def test_a_missing_revision_is_blamed_and_not_the_name(monkeypatch, llama_folder, error):
+    """The hub raises the first, and a mirror or an offline cache the second."""
+    response = httpx.Response(404, request=httpx.Request("GET", "http://127.0.0.1/"))
+    details = {"response": response} if error == "RevisionNotFoundError" else {}
+
+    def download(name, file, revision):
+        if name != "owner/real":
+            raise errors.LocalEntryNotFoundError("not here")
+        if revision is not None:
+            raise getattr(errors, error)("not here", **details)
+        return llama_folder / file
+
+    monkeypatch.setattr(hub, "hf_hub_download", download)
+    with pytest.raises(mp.MechprobeError, match="exists, but its revision 'step9' can't be found"):
+        mp.load_model("owner/real", revision="step9")
+    with pytest.raises(mp.MechprobeError, match="Check the name"):
+        mp.load_model("owner/misspelt", revision="step9")
 
 
 def test_doctor_passes_a_sound_model(llama_folder, capsys):
@@ -234,13 +256,13 @@ def test_doctor_passes_a_sound_model(llama_folder, capsys):
 
 
 def test_doctor_fails_a_model_that_differs(llama_folder, capsys, monkeypatch):
-    measure = agreement.disagreement
+    measure = trial.disagreement
 
     def with_a_wrong_norm(model, expected):
         model.weights()["blocks.2.ln2.w"].data *= 2
         return measure(model, expected)
 
-    monkeypatch.setattr(agreement, "disagreement", with_a_wrong_norm)
+    monkeypatch.setattr(trial, "disagreement", with_a_wrong_norm)
     assert main(["doctor", "--model", str(llama_folder)]) == 1
     verdicts = {line.split()[0]: line.split()[-1] for line in capsys.readouterr().out.splitlines()}
     assert (verdicts["attn_out"], verdicts["mlp_out"]) == ("ok", "DIFFERS")

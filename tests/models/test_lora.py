@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import mechprobe as mp
-from mechprobe.models import hub
 from mechprobe.models.chat import ChatModel
+from mechprobe.models.loading import hub
 from tests import oracle
 from tests.checkpoints import llama_tokenizer, save_checkpoint
 
@@ -85,7 +85,7 @@ def test_an_adapters_own_tokenizer_is_used(llama_folder, tmp_path):
 
 
 def test_a_revision_pins_both_commits_on_the_hub(llama_folder, tmp_path, monkeypatch):
-    from mechprobe.models.pretrained import open_pretrained
+    from mechprobe.models.loading.pretrained import open_pretrained
 
     def download(name, filename, revision):
         if (filename == "config.json") == (name == "someone/lora"):

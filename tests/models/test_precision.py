@@ -5,7 +5,7 @@ import torch
 
 import mechprobe as mp
 from mechprobe.cli import main
-from mechprobe.models.agreement import in_float32
+from mechprobe.models.checks.trial import in_float32
 from tests.checkpoints import save_checkpoint
 from tests.models import supported
 from tests.models.supported import IDS
@@ -26,6 +26,7 @@ def test_computing_in_float32_equals_a_float32_copy_and_leaves_no_trace(tmp_path
     assert half.fingerprint() == fingerprint and torch.equal(half.run(IDS), rounded)
 
 
+@pytest.mark.slow
 def test_a_router_that_rounding_flips_does_not_fail_the_trial(tmp_path):
     """With many experts, some token's best two are always close."""
     settings = {"num_local_experts": 64, "num_experts_per_tok": 1, "num_hidden_layers": 6}
@@ -35,6 +36,7 @@ def test_a_router_that_rounding_flips_does_not_fail_the_trial(tmp_path):
         assert (half.run(IDS) - full.run(IDS)).abs().max() > 0.1 * full.run(IDS).abs().max()
 
 
+@pytest.mark.slow
 def test_a_large_cost_is_in_the_result_and_a_small_one_is_not(task, llama_folder):
     examples = task.select([0, 4])
     half, full = (mp.capture(mp.load_model(PYTHIA, dtype=d), examples) for d in ("bf16", "fp32"))
@@ -49,6 +51,7 @@ def test_a_large_cost_is_in_the_result_and_a_small_one_is_not(task, llama_folder
     assert not mp.load_model(llama_folder, dtype="bfloat16").warnings
 
 
+@pytest.mark.slow
 def test_an_overflow_recommends_float32_alone(task):
     model = mp.load_model(PYTHIA, dtype="float16")
     with pytest.raises(mp.MechprobeError, match=r"overflowed\. Set dtype to float32\."):
@@ -59,6 +62,10 @@ def test_an_overflow_recommends_float32_alone(task):
 def test_doctor_compares_with_float32(llama_folder, capsys):
     assert main(["doctor", "--model", str(llama_folder), "--dtype", "bfloat16"]) == 0
     assert capsys.readouterr().out.count(" ok") == 7
+
+
+@pytest.mark.slow
+def test_doctor_tells_rounding_from_a_wrong_design(capsys):
     assert main(["doctor", "--model", PYTHIA, "--dtype", "bfloat16"]) == 1
     design, rounding = capsys.readouterr().out.split("Difference from float32")
     assert design.count(" ok") == 4 and rounding.count("DIFFERS") == 3

@@ -6,13 +6,13 @@ import pytest
 import torch
 
 import mechprobe as mp
-from mechprobe.models.untrained import with_random_weights
+from mechprobe.models.loading.from_weights import with_random_weights
 from tests.checkpoints import LENS_VERSION, bridge_only, save_checkpoint
 from tests.models import supported
 from tests.models.supported import DESIGNS, IDS, LINES, assert_matches, exactly
 
 
-@pytest.mark.parametrize("name", DESIGNS)
+@pytest.mark.parametrize("name", supported.CASES)
 def test_a_design_matches_hugging_face_or_is_refused_as_the_docs_say(tmp_path, name):
     found = supported.outcome(tmp_path, name)
     if LENS_VERSION in LINES:
@@ -40,6 +40,7 @@ def test_a_design_comes_from_its_config_and_not_its_path(tmp_path, monkeypatch, 
 
 @pytest.mark.parametrize("design", ["mistral", "qwen3"])
 @torch.no_grad()
+@pytest.mark.slow
 def test_the_context_is_the_checkpoints_own(tmp_path, design):
     settings = {"max_position_embeddings": 32768, "head_dim": 8, "sliding_window": None}
     model = mp.load_model(save_checkpoint(tmp_path, design, **settings))
@@ -81,11 +82,14 @@ def test_a_skip_removes_just_what_a_scaled_or_summed_sublayer_adds(tmp_path, tas
     ("name", "scale"), [("Gemma 2", 1), pytest.param("Granite", 0.25, marks=bridge_only)]
 )
 def test_the_scale_of_the_logits_is_known(tmp_path, name, scale):
-    assert mp.load_model(supported.save(tmp_path, name)).logit_scale == scale
+    model, tokens = mp.load_model(supported.save(tmp_path, name)), torch.tensor([4, 7])
+    rows = model.weights()["unembed.W_U"].T[tokens]
+    assert torch.equal(model.unembedding(tokens)[0], scale * rows)
 
 
 @pytest.mark.parametrize("name", ["BLOOM", "Gemma 3, with vision", "Mixtral", "GPT-J"])
 @torch.no_grad()
+@pytest.mark.slow
 def test_the_random_control_runs_and_leaves_the_callers_generator_alone(tmp_path, name):
     folder, state = supported.save(tmp_path, name), torch.random.get_rng_state()
     model = mp.load_model(folder)

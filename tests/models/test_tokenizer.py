@@ -3,7 +3,7 @@ from transformers import AutoTokenizer
 
 import mechprobe as mp
 from mechprobe.models.chat import ChatModel
-from mechprobe.models.tokenizer import stop_ids
+from mechprobe.models.loading.tokenizer import stop_ids
 from tests import oracle
 from tests.checkpoints import llama_tokenizer, save_checkpoint, save_reciter
 

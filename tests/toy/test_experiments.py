@@ -22,6 +22,7 @@ def mean_accuracy(edits=(), **size):
     return sum(float(mp.accuracy(toy.model, toy.task, edits)) for toy in toys) / 2
 
 
+@pytest.mark.slow
 def test_experiment_1(tmp_path):
     table = run(FIRST, tmp_path).set_index(["heads", "d_mlp"])
     eight, two = (mean_accuracy(heads=heads, d_mlp=16) for heads in (8, 2))
@@ -30,6 +31,7 @@ def test_experiment_1(tmp_path):
     assert table.loc[("8", 16), "write_up"] == 0.81
 
 
+@pytest.mark.slow
 def test_experiment_2(tmp_path):
     table = run(SECOND, tmp_path, adapter_steps=3).set_index(["condition", "d_mlp"])
     expected = mean_accuracy([mp.Skip("mlp_out")], d_mlp=32)

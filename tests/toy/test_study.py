@@ -8,8 +8,7 @@ from scipy import stats
 
 import mechprobe as mp
 from mechprobe.cli import main
-from mechprobe.toy.adapters import Repair, fit_adapters
-from mechprobe.toy.study import _repairs
+from mechprobe.toy.study import Repair, _repairs, fit_adapters
 from tests.checkpoints import ON_BRIDGE
 
 SMALL = ["toy", "--n", "4", "--steps", "20"]
@@ -105,6 +104,7 @@ def test_toys_must_be_replicates(toys):
         mp.toy.ablate([toys[0], toys[0]])
 
 
+@pytest.mark.slow
 def test_the_command_prints_means_over_its_seeds(capsys):
     assert main([*SMALL, "--seeds", "2", "--seed", "3", "--json"]) == 0
     printed = json.loads(capsys.readouterr().out)

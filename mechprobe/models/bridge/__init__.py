@@ -10,10 +10,16 @@ from mechprobe.models.bridge.assemble import (
     untrained,
     widened,
 )
-from mechprobe.models.bridge.describe import identity, is_folded, is_read_only, weights, wrapped
-from mechprobe.models.bridge.hooks import hooking
-from mechprobe.models.bridge.rotary import rotate
-from mechprobe.models.bridge.running import finish_logits, forward
+from mechprobe.models.bridge.attention import rotate
+from mechprobe.models.bridge.describe import (
+    identity,
+    is_folded,
+    is_read_only,
+    unembedding,
+    weights,
+    wrapped,
+)
+from mechprobe.models.bridge.running import finish_logits, forward, hooking
 from mechprobe.models.patches import allow_pickling_of_bridges
 
 allow_pickling_of_bridges()

@@ -19,8 +19,8 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from mechprobe.models.backend import Draw, Weights
 from mechprobe.models.bridge import describe
-from mechprobe.models.pretrained import blank_model
-from mechprobe.models.refusals import refusal, refusing
+from mechprobe.models.checks.refusals import refusal, refusing
+from mechprobe.models.loading.pretrained import blank_model
 
 
 def configure(name: str, config: Any) -> Any:
@@ -33,8 +33,13 @@ def configure(name: str, config: Any) -> Any:
         cfg = ArchitectureAdapterFactory.select_architecture_adapter(cfg).cfg
     if config.model_type in ("gpt2", "gpt_neox"):
         cfg.n_key_value_heads = None  # The bridge would obey a setting that these designs ignore.
+    # The bridge reads the MLP's width from settings that these designs don't use.
+    if config.model_type in ("opt", "falcon"):
+        cfg.d_mlp = config.ffn_dim if config.model_type == "opt" else config.ffn_hidden_size
+    elif config.model_type in ("bloom", "mpt"):
+        cfg.d_mlp = 4 * config.hidden_size
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":  # Past this, the batch's longest prompt changes all.
+    if rope.get("rope_type") == "longrope":  # It rescales by the batch's longest prompt.
         cfg.n_ctx = min(cfg.n_ctx, rope["original_max_position_embeddings"])
     return cfg
 

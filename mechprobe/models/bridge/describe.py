@@ -9,23 +9,27 @@ from transformer_lens.model_bridge import JointQKVAttentionBridge, TransformerBr
 from transformer_lens.model_bridge.generalized_components import PositionEmbeddingsAttentionBridge
 from transformers import PreTrainedModel
 
-from mechprobe.models.backend import Weights
+from mechprobe.models.backend import Linear, Weights
 
-# The others leave attention to Hugging Face, and show its pattern only once it has been used.
+# Other attention bridges call Hugging Face's code, and fire hook_pattern after it has been used.
 _EDITABLE_ATTENTION = (JointQKVAttentionBridge, PositionEmbeddingsAttentionBridge)
 
 
 def weights(bridge: TransformerBridge) -> Weights:
-    """Those of parts that a toy lacks, such as experts and post-norms, are left out."""
+    """The weights of a standard transformer. Experts and post-norms are left out."""
     found = {"embed.W_E": bridge.embed.original_component.weight}
     if bridge.cfg.positional_embedding_type != "rotary" and (pos := _part(bridge, "pos_embed")):
         found["pos_embed.W_pos"] = pos.weight
     for layer, block in enumerate(bridge.blocks):
         found |= {f"blocks.{layer}.{name}": w for name, w in _block(block, bridge.cfg.d_head)}
     found |= _norm(bridge, "ln_final")
-    head = _part(bridge, "unembed")
-    found |= {"unembed.W_U": _matrix(head), "unembed.b_U": head.bias}
+    found["unembed.W_U"], found["unembed.b_U"] = unembedding(bridge)
     return {name: weight for name, weight in found.items() if weight is not None}
+
+
+def unembedding(bridge: TransformerBridge) -> Linear:
+    head = _part(bridge, "unembed")
+    return _matrix(head), head.bias
 
 
 def _block(block: nn.Module, d_head: int) -> Iterator[tuple[str, Float[Tensor, "..."] | None]]:

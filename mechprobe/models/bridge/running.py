@@ -4,7 +4,8 @@ The bridge's own `start_at_layer` computes the earlier layers all the same, with
 its `stop_at_layer` fires the next layer's `hook_resid_pre`. So neither is used.
 """
 
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NoReturn
 
@@ -15,10 +16,8 @@ from transformer_lens.model_bridge import TransformerBridge
 
 from mechprobe.errors import MechprobeError
 from mechprobe.models.backend import Hooks, Inputs, Logits, Stream
-from mechprobe.models.bridge import fused, native
+from mechprobe.models.bridge.attention import Past, attend_fused, attend_native, can_fuse
 from mechprobe.models.bridge.describe import wrapped
-from mechprobe.models.bridge.hooks import hooking
-from mechprobe.models.bridge.past import Past
 from mechprobe.models.cache import Cache
 from mechprobe.models.patches import forward_replaced
 
@@ -44,7 +43,7 @@ def forward(
     real = real.to(inputs.device)
     positions = (real.cumsum(1) - 1).clamp(min=0)[:, -inputs.shape[1] :]
     blocks = bridge.blocks
-    # Some designs list these points and never fire them, and a gap would silently be no gap.
+    # Some designs list the rotary hooks but never fire them, so a `Gap` would silently do nothing.
     silent = {
         name for name, _ in hooks if ".hook_rot_" in name and int(name.split(".")[1]) in layers
     }
@@ -64,10 +63,10 @@ def forward(
         for layer in layers:
             attention = blocks[layer].attn
             if wrapped(bridge) is None:
-                attend = partial(native.attend, attention, layer, past)
+                attend = partial(attend_native, attention, layer, past)
                 stack.enter_context(forward_replaced(attention, attend))
-            elif fused.can_fuse(bridge, attention):
-                stack.enter_context(forward_replaced(attention, partial(fused.attend, attention)))
+            elif can_fuse(bridge, attention):
+                stack.enter_context(forward_replaced(attention, partial(attend_fused, attention)))
         try:
             bridge.original_model(
                 **{"inputs_embeds" if entering else "input_ids": inputs},
@@ -83,7 +82,7 @@ def forward(
                     'TransformerLens. Upgrade it: pip install "transformer-lens>=4.5,<5".'
                 ) from None
             return reached.args[0]
-    raise RuntimeError("the model went round the bridge's layers")
+    raise RuntimeError("the model returned without running the bridge's layers")
 
 
 def finish_logits(bridge: TransformerBridge, logits: Logits) -> Logits:
@@ -96,3 +95,27 @@ def _stop_before(block: nn.Module, arguments: Any) -> NoReturn:
 
 def _stop_after(block: nn.Module, arguments: Any, output: Stream | tuple[Stream, ...]) -> NoReturn:
     raise _Reached(output if isinstance(output, Tensor) else output[0])
+
+
+@contextmanager
+def hooking(bridge: TransformerBridge, hooks: Hooks) -> Iterator[None]:
+    """Unlike `bridge.hooks`, this keeps `hook.name` as the caller spelt it, not an alias."""
+    points, level = bridge.hook_dict if hooks else {}, object()
+    with ExitStack() as stack:
+        for name, hook in hooks:
+            if name not in points:
+                raise MechprobeError(
+                    f"{bridge.cfg.model_name} has no hook point {name!r} on this version of "
+                    "TransformerLens. Leave out what needs it: model.hook_points lists the others."
+                )
+            if name.endswith("hook_resid_mid"):
+                hook = partial(_in_place, hook)
+            stack.callback(points[name].remove_hooks, "fwd", level=level)
+            points[name].add_hook(hook, level=level, alias_names=[name])
+        yield
+
+
+def _in_place(edit: Callable[..., Any], stream: Stream, hook: Any) -> None:
+    """The bridge's `hook_resid_mid` is the MLP's input: a new tensor would miss the stream."""
+    if (edited := edit(stream, hook=hook)) is not None:
+        stream.copy_(edited)

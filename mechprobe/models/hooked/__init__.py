@@ -2,7 +2,18 @@
 
 from transformer_lens import HookedTransformer as Transformer
 
-from mechprobe.models.hooked.architectures import configure
-from mechprobe.models.hooked.assemble import convert, from_weights, place, untrained, widened
-from mechprobe.models.hooked.describe import identity, is_folded, is_read_only, weights, wrapped
+from mechprobe.models.hooked.assemble import (
+    configure,
+    convert,
+    from_weights,
+    identity,
+    is_folded,
+    is_read_only,
+    place,
+    unembedding,
+    untrained,
+    weights,
+    widened,
+    wrapped,
+)
 from mechprobe.models.hooked.running import finish_logits, forward, hooking, rotate

@@ -1,23 +1,29 @@
-"""Building a `HookedTransformer` around weights that already exist, without copying them."""
+"""Building a `HookedTransformer` around weights that already exist, and reading them off it."""
 
 import copy
 import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformer_lens import HookedTransformer, HookedTransformerConfig
+from transformer_lens.utilities.activation_functions import SUPPORTED_ACTIVATIONS
 from transformer_lens.utilities.multi_gpu import get_device_for_block_index
 from transformers.initialization import no_init_weights
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from mechprobe.models.backend import Draw, Weights
-from mechprobe.models.hooked.architectures import hooked_weights
-from mechprobe.models.refusals import refusal
+from mechprobe.models.backend import Draw, Linear, Weights
+from mechprobe.models.checks.refusals import refusal, refusing
+from mechprobe.models.hooked.designs import DESIGNS
+
+# BLOOM's configuration gives no context. It was trained on this many tokens.
+_USUAL_CONTEXT = 2048
 
 
 def convert(
     name: str, reference: Any, cfg: HookedTransformerConfig, tokenizer: Any
 ) -> HookedTransformer:
-    return _assemble(cfg, hooked_weights(reference, cfg), tokenizer)
+    return _assemble(cfg, _converted_weights(reference, cfg), tokenizer)
 
 
 def from_weights(settings: dict[str, Any], weights: Weights) -> HookedTransformer:
@@ -26,7 +32,7 @@ def from_weights(settings: dict[str, Any], weights: Weights) -> HookedTransforme
 
 def untrained(hooked: HookedTransformer, draw: Draw, seed: int) -> HookedTransformer:
     weights = {
-        # Drawn in a fixed layout, then stored in the trained weight's, which is the fast one.
+        # `empty_like` keeps the trained weight's strides, which make matrix products fast.
         name: torch.empty_like(trained, device="cpu").copy_(draw(trained.shape))
         for name, trained in hooked.named_parameters()
         if "W_" in name
@@ -52,7 +58,7 @@ def _assemble(
     cfg.init_weights, cfg.tokenizer_name = False, None
     with warnings.catch_warnings(), no_init_weights():
         warnings.simplefilter("ignore", DeprecationWarning)
-        # Its own matrices are never written to, so they take no memory before they are replaced.
+        # Uninitialised matrices take no memory before they are replaced.
         hooked = HookedTransformer(cfg, move_to_device=False)
     missing = hooked.load_state_dict(weights, strict=False, assign=True).missing_keys
     if matrices := [name for name in missing if "W_" in name]:
@@ -71,3 +77,77 @@ def place(hooked: HookedTransformer) -> None:
         else:
             nearest = cfg.n_layers - 1 if name in ("ln_final", "unembed") else 0
             part.to(get_device_for_block_index(nearest, cfg))
+
+
+def configure(name: str, config: Any) -> HookedTransformerConfig:
+    kind, text = config.model_type, config.get_text_config()
+    if kind not in DESIGNS:
+        raise refusal(name, f"TransformerLens 3.9 doesn't run the design {kind}")
+    with refusing(name, f"TransformerLens 3.9 can't express its {kind} configuration"):
+        shared = {
+            "model_name": Path(name).name,
+            "original_architecture": MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[kind],
+            "n_layers": text.num_hidden_layers,
+            "n_heads": text.num_attention_heads,
+            "n_ctx": getattr(text, "max_position_embeddings", _USUAL_CONTEXT),
+            "d_model": text.hidden_size,
+            "d_head": text.hidden_size // text.num_attention_heads,
+            "d_vocab": text.vocab_size,
+            "init_weights": False,
+            "device": "cpu",
+        }
+        try:
+            settings = DESIGNS[kind].settings(text)
+            if settings["act_fn"] not in SUPPORTED_ACTIVATIONS:
+                raise NotImplementedError(f"its activation function is {settings['act_fn']}")
+        except NotImplementedError as lack:
+            raise refusal(name, f"{lack}, which TransformerLens 3.9 can't express") from None
+        return HookedTransformerConfig(**(shared | settings))
+
+
+def _converted_weights(reference: Any, cfg: HookedTransformerConfig) -> Weights:
+    """Views of `reference`'s weights under TransformerLens's names, where they needn't change."""
+    weights = DESIGNS[reference.config.model_type].weights(reference, cfg)
+    weights |= _attention_biases(reference, cfg)
+    if cfg.positional_embedding_type == "alibi":  # The model has this table, and never reads it.
+        weights["pos_embed.W_pos"] = torch.zeros(cfg.n_ctx, cfg.d_model)
+    # Gemma's converter gives float32 norms, whatever the dtype.
+    return {name: weight.to(cfg.dtype) for name, weight in weights.items()}
+
+
+def _attention_biases(reference: Any, cfg: HookedTransformerConfig) -> Weights:
+    """Most converters leave these at zero, though the designs may have them."""
+    grouped = "_" if cfg.n_key_value_heads else ""
+    names = {"q": "b_Q", "k": f"{grouped}b_K", "v": f"{grouped}b_V", "o": "b_O"}
+    found = {}
+    for layer, block in enumerate(getattr(reference.get_decoder(), "layers", ())):
+        for letter, name in names.items():
+            linear = getattr(getattr(block, "self_attn", None), f"{letter}_proj", None)
+            if (bias := getattr(linear, "bias", None)) is not None:
+                shape = (-1,) if letter == "o" else (-1, cfg.d_head)
+                found[f"blocks.{layer}.attn.{name}"] = bias.view(shape)
+    return found
+
+
+def weights(hooked: HookedTransformer) -> Weights:
+    return dict(hooked.named_parameters())
+
+
+def unembedding(hooked: HookedTransformer) -> Linear:
+    return hooked.unembed.W_U, hooked.unembed.b_U
+
+
+def identity(hooked: HookedTransformer) -> tuple[dict[str, Any], Weights]:
+    return hooked.cfg.to_dict(), weights(hooked)
+
+
+def wrapped(hooked: HookedTransformer) -> None:
+    """It runs TransformerLens's code alone."""
+
+
+def is_folded(hooked: HookedTransformer) -> bool:
+    return str(hooked.cfg.normalization_type).endswith("Pre")
+
+
+def is_read_only(hooked: HookedTransformer, point: str) -> bool:
+    return False

@@ -1,18 +1,21 @@
-"""Finding a checkpoint, on the Hugging Face hub or in a folder."""
+"""Finding a checkpoint on the Hugging Face hub or in a folder, and pinning its revision."""
 
+import hashlib
+import os
 import re
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, hf_hub_download
+from huggingface_hub import constants, errors, hf_hub_download
 from safetensors import SafetensorError
 from transformers.utils import logging as transformers_logging
 
 from mechprobe.errors import MechprobeError
-from mechprobe.models.digests import folder_digest
+from mechprobe.storage.files import atomic_path
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 
@@ -20,10 +23,9 @@ _ACCESS = (
     "request access at https://huggingface.co/{name}, then run `hf auth login` or set HF_TOKEN"
 )
 _AGAIN = "Download it again, or save the model and its tokenizer again with save_pretrained."
-# An error's type, or words in it where transformers raises a bare one, and what that means.
+# Each row is an error's type or a pattern in its message, and the explanation that users get.
 _CAUSES: list[tuple[type[BaseException] | str, str]] = [
     (errors.GatedRepoError, f"it is gated. To use it, {_ACCESS}."),
-    (errors.RevisionNotFoundError, "the hub has no such revision of it. Check revision."),
     (
         errors.RepositoryNotFoundError,
         f"it is no folder, and the hub has none. Check the name. If it is private, {_ACCESS}.",
@@ -61,6 +63,9 @@ _UNKNOWN = (
     "transformers can't read it. To see why, give it to AutoModelForCausalLM.from_pretrained and "
     f"AutoTokenizer.from_pretrained. {_AGAIN}"
 )
+_WEIGHTS = (".safetensors", ".bin")
+_SETTINGS = (".json", ".jinja", ".model", ".txt")
+_SECOND = 10**9
 
 
 @dataclass(frozen=True)
@@ -100,10 +105,25 @@ def locate(name: str, revision: str | None) -> Location:
             raise MechprobeError(f"{name} is a folder, so it has no revisions. Leave revision out.")
         return Location(name, folder_digest(Path(name)))
     try:
+        return Location(name, _commit(name, revision))
+    except (errors.RevisionNotFoundError, errors.EntryNotFoundError) as error:
+        if revision is None:
+            raise
+        # Offline or behind a mirror, a missing revision and a missing model raise the same error.
+        if not isinstance(error, errors.RevisionNotFoundError):
+            _commit(name, None)
+        raise MechprobeError(
+            f"The model {name} exists, but its revision {revision!r} can't be found. Give one of "
+            "its branches, tags or commits. Offline, give one that has been downloaded."
+        ) from error
+
+
+def _commit(name: str, revision: str | None) -> str:
+    try:
         file = hf_hub_download(name, CONFIG, revision=revision)
     except errors.EntryNotFoundError:
         file = hf_hub_download(name, ADAPTER_CONFIG, revision=revision)
-    return Location(name, Path(file).parent.name)
+    return Path(file).parent.name
 
 
 @contextmanager
@@ -131,3 +151,40 @@ def _cause(error: BaseException, name: str) -> str:
             if re.search(sign, said) if isinstance(sign, str) else isinstance(each, sign):
                 return cause
     return _UNKNOWN
+
+
+def folder_digest(folder: Path) -> str:
+    """A hash of the names and contents of the checkpoint's files."""
+    digest = hashlib.sha256()
+    for file in sorted(folder.iterdir()):
+        if file.suffix in _WEIGHTS + _SETTINGS and file.is_file():
+            content = _cached_hash(file) if file.suffix in _WEIGHTS else _hashed(file)
+            digest.update(file.name.encode() + content)
+    return f"sha256:{digest.hexdigest()}"
+
+
+def _hashed(file: Path) -> bytes:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").digest()
+
+
+def _cached_hash(file: Path) -> bytes:
+    """The hash from the last time, if nothing has been written to the file since."""
+    started, status = time.time_ns(), file.stat()
+    state = f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    with suppress(OSError, ValueError):
+        cached_state, cached = _cache_file(file).read_text().splitlines()
+        if cached_state == state and len(cached) == 64:
+            return bytes.fromhex(cached)
+    digest = _hashed(file)
+    # A second write within one tick of the file system's clock would leave the state as it is.
+    tick = _SECOND // 50 if status.st_ctime_ns % _SECOND else 2 * _SECOND
+    if started > status.st_ctime_ns + tick:
+        with suppress(OSError, MechprobeError), atomic_path(_cache_file(file)) as temporary:
+            temporary.write_text(f"{state}\n{digest.hex()}\n")
+    return digest
+
+
+def _cache_file(file: Path) -> Path:
+    name = hashlib.sha256(os.fsencode(file.resolve())).hexdigest()
+    return Path(constants.HF_ASSETS_CACHE, "mechprobe", "sha256-v1", name)

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from mechprobe.errors import MechprobeError, is_out_of_memory
-from mechprobe.models.float32 import HALF, InFloat32
-from mechprobe.models.hub import Location
+from mechprobe.models.devices import HALF, InFloat32
+from mechprobe.models.loading.hub import Location
 
 _ON_ITS_BASE = "Give it the base model that it was trained on, or merge it yourself and save that."
 

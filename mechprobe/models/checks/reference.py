@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from mechprobe.locations.sites import hook_name
-from mechprobe.models.float32 import InFloat32
+from mechprobe.models.devices import InFloat32
 
 Rows = Float[Tensor, "token d_model"]
 
@@ -103,7 +103,7 @@ def _sites(calls: list[_Call]) -> dict[str, Rows]:
 
 
 def _added(before: Rows, after: Rows, parts: list[_Call]) -> Rows:
-    """A part may have returned the difference itself, with the digits that a large stream lost."""
+    """`after - before`, or a part's output if it equals that: subtracting loses digits."""
     rounding = 4 * torch.finfo(after.dtype).eps * torch.maximum(before.abs(), after.abs()).amax(1)
     for part in parts:
         if ((before + part.returned - after).abs().amax(1) <= rounding).all():

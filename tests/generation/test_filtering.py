@@ -1,7 +1,7 @@
 import pytest
 
+from mechprobe.generation.filtering import ReplyFilter, passage_in
 from mechprobe.generation.requests import Reply
-from mechprobe.generation.screening import Screen, passage_in
 from mechprobe.tasks.facts import Claim, Fact
 
 YES = Claim("memory", "The actress speaks fluent Arabic.", ("True", "Yes"))
@@ -11,7 +11,7 @@ PUEBLA = Claim("counterfactual", "The capital of Mexico is Puebla.", ("Puebla",)
 
 
 def fault(claims, text, **options):
-    screen = Screen(Fact("f", "Q?", claims), **options)
+    screen = ReplyFilter(Fact("f", "Q?", claims), **options)
     return screen.fault(claims[0], Reply(text, "finished", "w"))
 
 

@@ -3,27 +3,55 @@
 import copy
 import dataclasses
 import os
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from mechprobe.errors import MechprobeError, within_memory
-from mechprobe.models import in_memory
-from mechprobe.models.checkpoint import Checkpoint, open_checkpoint
-from mechprobe.models.default import DEFAULT_MODEL
+from mechprobe.models import DEFAULT_MODEL
+from mechprobe.models.checks.precision import precision_warnings
+from mechprobe.models.checks.reference import observe
+from mechprobe.models.checks.refusals import LENS_VERSION, check_kind, refusal, refusing
+from mechprobe.models.checks.trial import FAILED_RUN, TRUSTED, validate
 from mechprobe.models.devices import dtype_name, pick_device, pick_dtype
-from mechprobe.models.installed import backend, backend_of
-from mechprobe.models.model import Model
-from mechprobe.models.precision import precision_warnings
-from mechprobe.models.reference import observe
-from mechprobe.models.refusals import check_kind, refusal, refusing
-from mechprobe.models.tokenizer import stop_ids
-from mechprobe.models.validation import FAILED_RUN, TRUSTED, validate
+from mechprobe.models.loading import in_memory
+from mechprobe.models.loading.hub import ADAPTER_CONFIG, CONFIG
+from mechprobe.models.loading.pretrained import Pretrained, open_pretrained
+from mechprobe.models.loading.tokenizer import stop_ids
+from mechprobe.models.model import Model, backend, backend_of
 from mechprobe.storage.files import PathLike
 
+if LENS_VERSION < (4, 0):
+    from transformer_lens.loading_from_pretrained import get_official_model_name
+else:
+    from transformer_lens.supported_models import get_official_model_name
+
 ModelSource: TypeAlias = PathLike | Model | torch.nn.Module
+# TransformerLens still knows these by the names that they had before the hub gave them owners.
+_OWNERS = dict.fromkeys(("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl"), "openai-community")
+_OWNERS["distilgpt2"] = "distilbert"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A Hugging Face checkpoint, with the device and dtype that it will run in (in `cfg`)."""
+
+    name: str
+    revision: str
+    cfg: Any
+    tokenizer: Any
+    parameters: int
+    stop_ids: frozenset[int]
+    files: Pretrained
+
+    def load_reference(self, dtype: torch.dtype | None = None) -> Any:
+        """Hugging Face's own model, on the CPU."""
+        # Other kinds of attention have no pattern, and drop a soft cap.
+        return self.files.load(dtype or self.cfg.dtype, attn_implementation="eager")
 
 
 def load_model(
@@ -81,6 +109,26 @@ def load_model(
             "`.to(...)` first, and leave out device, dtype, gpus and revision."
         )
     return model
+
+
+def open_checkpoint(
+    source: PathLike,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    gpus: int = 1,
+    revision: str | None = None,
+) -> Checkpoint:
+    """Read a checkpoint's configuration and tokenizer, and refuse one that we can't run."""
+    name = _full_name(os.fspath(source))
+    chosen_device = pick_device(device, gpus)
+    files = open_pretrained(name, revision)
+    check_kind(name, files.config)
+    cfg = backend.configure(name, files.config)
+    parameters, tokenizer = files.count_parameters(), files.tokenizer()
+    cfg.dtype = pick_dtype(dtype, chosen_device, parameters)
+    cfg.device, cfg.n_devices = str(chosen_device), gpus
+    stop_ids = files.stop_ids(tokenizer)
+    return Checkpoint(name, files.revision, cfg, tokenizer, parameters, stop_ids, files)
 
 
 def load_checkpoint(checkpoint: Checkpoint) -> Model:
@@ -190,3 +238,21 @@ def _check_wrapped(name: str, reference: Any, bridge: Any) -> None:
             f"{name} must have dropout off, and plain attention. Call `.eval()` on it, and "
             'load it with attn_implementation="eager".'
         )
+
+
+def _full_name(name: str) -> str:
+    path = Path(name).expanduser()
+    if name and path.is_dir():
+        if not any((path / file).is_file() for file in (CONFIG, ADAPTER_CONFIG)):
+            raise MechprobeError(
+                f"The folder {name} has no {CONFIG}. Give the folder that save_pretrained wrote."
+            )
+        return str(path)
+    if not name or path.is_absolute() or name.startswith(".") or path.exists():
+        raise MechprobeError(
+            f"The model {name!r} is not a folder. Give a checkpoint's folder, or a hub id."
+        )
+    if "/" not in name:
+        with suppress(ValueError):
+            name = get_official_model_name(name)
+    return f"{_OWNERS[name]}/{name}" if name in _OWNERS else name

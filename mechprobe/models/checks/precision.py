@@ -7,11 +7,10 @@ from torch import Tensor
 from mechprobe.arguments import format_indices
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.sites import SITES, hook_name
-from mechprobe.models.agreement import in_float32, record, without_user_hooks
-from mechprobe.models.devices import dtype_name
-from mechprobe.models.float32 import HALF
+from mechprobe.models.checks.reference import Rows, sample_tokens
+from mechprobe.models.checks.trial import in_float32, record, without_user_hooks
+from mechprobe.models.devices import HALF, dtype_name
 from mechprobe.models.model import Model
-from mechprobe.models.reference import Rows, sample_tokens
 
 LARGE_COST = 0.1
 
@@ -35,10 +34,11 @@ def precision_warnings(model: Model) -> tuple[str, ...]:
     if not large:
         return ()
     layers = sorted({layer for _, layer in large})
+    noun = "layer" if len(layers) == 1 else "layers"
     return (
         f"In {dtype}, the activations of {model.name} differ from float32's by up to "
         f"{max(large.values()):.0%} on a short test text, and by over {LARGE_COST:.0%} in "
-        f"layer{'s' * (len(layers) > 1)} {format_indices(layers)}. {remedy}",
+        f"{noun} {format_indices(layers)}. {remedy}",
     )
 
 

@@ -13,13 +13,13 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from mechprobe.errors import MechprobeError
-from mechprobe.models.hub import ADAPTER_CONFIG, CONFIG, Location, explained, locate
-from mechprobe.models.lora import import_peft, with_adapter
+from mechprobe.models.loading.hub import ADAPTER_CONFIG, CONFIG, Location, explained, locate
+from mechprobe.models.loading.lora import import_peft, with_adapter
+from mechprobe.models.loading.tokenizer import read_tokenizer, stop_ids
 from mechprobe.models.patches import reading_without_mapping
-from mechprobe.models.tokenizer import read_tokenizer, stop_ids
 
 # An adapter's revision is its own, then this, then that of its base.
-_ON = "+base:"
+_BASE_SEPARATOR = "+base:"
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Pretrained:
     @property
     def revision(self) -> str:
         """What identifies all its weights."""
-        own = "" if self.adapter is None else self.adapter.revision + _ON
+        own = "" if self.adapter is None else self.adapter.revision + _BASE_SEPARATOR
         return own + self.base.revision
 
     def count_parameters(self) -> int:
@@ -89,7 +89,12 @@ class Pretrained:
 
 def open_pretrained(name: str, revision: str | None = None) -> Pretrained:
     """A hub id or a folder, which may hold a model, an adapter or both."""
-    own_revision, _, base_revision = (revision or "").partition(_ON)
+    if not isinstance(revision, str | None):
+        raise MechprobeError(
+            f"revision can't be {revision!r}. Give one branch, tag or commit, as text, and load "
+            "the model once for each."
+        )
+    own_revision, _, base_revision = (revision or "").partition(_BASE_SEPARATOR)
     with explained(name):
         base = locate(name, own_revision or None)
         adapter = base if base.file(ADAPTER_CONFIG) else None

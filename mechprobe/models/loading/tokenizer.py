@@ -1,13 +1,14 @@
-"""A checkpoint's tokenizer, and the tokens that end a reply."""
+"""A checkpoint's tokenizer, its chat template, and the tokens that end a reply."""
 
+from collections.abc import Mapping, Sequence
+from datetime import datetime
 from typing import Any
 
 from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
 from mechprobe.errors import MechprobeError
-from mechprobe.models.chat_template import apply_chat_template
-from mechprobe.models.hub import Location
+from mechprobe.models.loading.hub import Location
 
 _REPLY = "{reply}"
 _TURNS = [
@@ -15,6 +16,17 @@ _TURNS = [
     {"role": "assistant", "content": _REPLY},
     {"role": "user", "content": "And?"},
 ]
+Turn = Mapping[str, str]
+
+# The date that LLaMA 3.1's template prints, and that LLaMA 3.2's falls back on.
+_TODAY = datetime(2024, 7, 26)
+_CODES = [*"aAbBcCdDeFGhHIjmMpRSTuUVwWxXyYzZ", "-d", "-m", "-H", "-I"]
+# Templates get the date from `strftime_now`. They can be passed no function, so a macro shadows it.
+_CLOCK = (
+    "{% macro strftime_now(format) %}{{ format | replace('%%', '\\0')"
+    + "".join(f" | replace('%{code}', '{_TODAY.strftime('%' + code)}')" for code in _CODES)
+    + " | replace('\\0', '%') }}{% endmacro %}\n"
+)
 
 
 def read_tokenizer(location: Location) -> Any:
@@ -51,3 +63,11 @@ def _end_of_turn(tokenizer: Any) -> int | None:
             fitting = [token for token in markup if after.startswith(token.strip())]
             return markup[max(fitting, key=len)] if fitting else None
     return None
+
+
+def apply_chat_template(
+    tokenizer: Any, turns: Sequence[Turn] | Sequence[Sequence[Turn]], **options: Any
+) -> Any:
+    """`tokenizer.apply_chat_template`, with the date fixed, so that a prompt never changes."""
+    template = _CLOCK + tokenizer.get_chat_template()
+    return tokenizer.apply_chat_template(turns, chat_template=template, **options)

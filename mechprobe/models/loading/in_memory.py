@@ -8,10 +8,10 @@ from accelerate import init_empty_weights
 from torch import nn
 
 from mechprobe.errors import MechprobeError
-from mechprobe.models.hub import explained, locate
-from mechprobe.models.lora import merged
-from mechprobe.models.pretrained import blank_model
-from mechprobe.models.tokenizer import read_tokenizer
+from mechprobe.models.loading.hub import explained, locate
+from mechprobe.models.loading.lora import merged
+from mechprobe.models.loading.pretrained import blank_model
+from mechprobe.models.loading.tokenizer import read_tokenizer
 
 
 def own_copy(name: str, source: Any, device: torch.device, dtype: torch.dtype) -> Any:

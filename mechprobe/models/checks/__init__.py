@@ -1,0 +1,1 @@
+"""Whether a model can be run correctly: against Hugging Face, and in half precision."""

@@ -1,0 +1,1 @@
+"""From a hub id, a folder, a loaded model or bare weights to a `Model`."""
