@@ -7,7 +7,7 @@ import tyro
 from forward import Clock, bare, best_batch_size, halves, load_both, spread, token_count
 
 import mechprobe as mp
-from mechprobe.models.default import DEFAULT_MODEL
+from mechprobe.models import DEFAULT_MODEL
 
 
 def main(tasks: str, /, model: str = DEFAULT_MODEL, examples: int = 400, rounds: int = 2) -> None:

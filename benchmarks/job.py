@@ -16,7 +16,7 @@ from estimators import nested_logistic, plain_loop
 from forward import Clock, bare, best_batch_size, halves, input_ids, load_both, spread, token_count
 
 import mechprobe as mp
-from mechprobe.models.default import DEFAULT_MODEL
+from mechprobe.models import DEFAULT_MODEL
 from mechprobe.probes import paper
 from mechprobe.stats.groups import encode, encode_groups
 

@@ -14,7 +14,7 @@ from forward import Clock, spread, token_count
 
 import mechprobe as mp
 from mechprobe.engine import prefixes
-from mechprobe.models.default import DEFAULT_MODEL
+from mechprobe.models import DEFAULT_MODEL
 
 
 def main(tasks: str, /, model: str = DEFAULT_MODEL, examples: int = 40) -> None:

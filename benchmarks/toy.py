@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 import mechprobe as mp
-from mechprobe.toy.fit import fit_stack
 from mechprobe.toy.stacked import stack, stacked_logits
+from mechprobe.toy.train import fit_stack
 
 
 def last_logits(toy: mp.toy.Toy) -> Float[Tensor, "fact d_vocab"]:

@@ -20,7 +20,7 @@ from transformers import AutoTokenizer
 
 import mechprobe as mp
 from mechprobe.cli import main
-from mechprobe.models.default import DEFAULT_MODEL
+from mechprobe.models import DEFAULT_MODEL
 from mechprobe.tasks.bundled import BUNDLED
 from tests.checkpoints import save_checkpoint
 from tests.generation.conftest import no_real_key, stub  # noqa: F401

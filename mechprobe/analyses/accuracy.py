@@ -20,7 +20,7 @@ from mechprobe.engine.runtime import Runtime
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.positions import spans_in
 from mechprobe.locations.spans import QUESTION
-from mechprobe.models.load import ModelSource, load_model
+from mechprobe.models.loading.load import ModelSource, load_model
 from mechprobe.prompts.answers import Contrast, alias_ids, contrast
 from mechprobe.prompts.encode import Prompts, check_context, encode, encode_closed_book
 from mechprobe.tasks.task import ProbeTask, Task, TokenTask

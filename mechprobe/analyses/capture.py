@@ -23,7 +23,7 @@ from mechprobe.locations.positions import PositionsLike
 from mechprobe.locations.sites import hook_name
 from mechprobe.models.cache import Cache
 from mechprobe.models.devices import dtype_name
-from mechprobe.models.load import ModelSource, load_model
+from mechprobe.models.loading.load import ModelSource, load_model
 from mechprobe.results.activations import Activations
 from mechprobe.tasks.matching import mentions
 from mechprobe.tasks.task import ProbeTask, Task

@@ -21,8 +21,8 @@ from mechprobe.engine.batches import Batch, make_batch
 from mechprobe.engine.executor import Binding, Executor, Stream
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.sites import hook_name
+from mechprobe.models.backend import Hooks
 from mechprobe.models.cache import Cache
-from mechprobe.models.model import Hooks
 from mechprobe.probes.estimate import v_information
 from mechprobe.prompts.answers import answer_ids
 from mechprobe.prompts.encode import Prompts

@@ -14,7 +14,7 @@ from mechprobe.engine.runtime import DEFAULT_MEMORY_GB, Runtime
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.cells import Cells
 from mechprobe.locations.positions import PositionsLike
-from mechprobe.models.load import ModelSource, load_model
+from mechprobe.models.loading.load import ModelSource, load_model
 from mechprobe.probes.fitter import fit_linear_probes
 from mechprobe.probes.protocols import estimator_name
 from mechprobe.probes.targets import read_targets

@@ -17,7 +17,7 @@ from mechprobe.engine.runtime import DEFAULT_MEMORY_GB, Runtime
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.cells import Cells
 from mechprobe.locations.positions import LAST, PositionsLike
-from mechprobe.models.load import ModelSource, load_model
+from mechprobe.models.loading.load import ModelSource, load_model
 from mechprobe.prompts.answers import alias_ids, answer_ids, contrast
 from mechprobe.results.metric import Metric
 from mechprobe.results.schema import with_attributes
@@ -168,6 +168,6 @@ def _notes(study: Study, wanted: Wanted, read: LensReading) -> list[str]:
             "Heads have no score where an edit changes their layer's attn_out, since they no "
             "longer add up to it."
         )
-    if study.sites != [STREAM] and (study.cfg.output_logits_soft_cap or 0) > 0:
+    if study.sites != [STREAM] and study.model.caps_logits:
         notes.append("This model caps its logits. Contributions add up to the logits before that.")
     return notes

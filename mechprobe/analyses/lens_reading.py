@@ -42,7 +42,7 @@ class LensReading:
     @torch.no_grad()
     def __init__(self, study: Study, wanted: Wanted) -> None:
         self._study, self._wanted = study, wanted
-        self._head, self._weights = Unembedding(study.executor), study.model.weights()
+        self._head = Unembedding(study.executor)
         count, shape = len(study.task), (len(study.task), *study.map_shape)
         room = partial(allocate, shape, torch.float32, study.runtime.memory_gb / 2)
         self.scores = room()
@@ -50,9 +50,7 @@ class LensReading:
         self.total, self.embedding = torch.zeros(2, count, shape[3])
         self.bias = torch.zeros(count)
         if not wanted.has_rivals:
-            self._means = [
-                w.mean(0, dtype=torch.float32) for w in (self._head.weight, self._head.bias)
-            ]
+            self._means = study.model.unembedding()
         self._lengths = torch.tensor(study.prompts.lengths)
         more = list(map(len, wanted.shared))
         passes = [  # One for each length of what is appended, since some edits never see padding.
@@ -102,7 +100,7 @@ class LensReading:
     def _contribute(self, read: dict[tuple[str, int], Read], final: Read, batch: Batch) -> None:
         study, head, examples = self._study, self._head, batch.examples
         tokens = self._wanted.tokens[examples]
-        weight, bias = head.weight[tokens].float(), head.bias[tokens].float()
+        weight, bias = study.model.unembedding(tokens)
         others = (weight[:, 1], bias[:, 1]) if self._wanted.has_rivals else self._means
         vector, shift = head.linearised(final, weight[:, 0] - others[0])
         self.bias[examples] = (shift + bias[:, 0] - others[1]).cpu()
@@ -130,12 +128,12 @@ class LensReading:
         self, layer: int, z: Activation, attn_out: Read, vector: Read
     ) -> Float[Tensor, "batch position head"]:
         """NaN where the heads' outputs are not what the layer adds to the stream."""
-        if (matrix := self._weights.get(f"blocks.{layer}.attn.W_O")) is None:
+        if (projection := self._study.model.projection("attn", layer)) is None:
             return torch.full(z.shape[:3], torch.nan)
         tolerance = 1e-3 if z.dtype.itemsize > 2 else 0.05
-        z, matrix, attn_out = z.float(), matrix.float(), attn_out.float()
+        z, (matrix, bias), attn_out = z.float(), projection, attn_out.float()
         summed = torch.einsum("bphe,hed->bpd", z, matrix)
-        summed = summed + self._weights.get(f"blocks.{layer}.attn.b_O", 0)
+        summed = summed + bias
         adds_up = (summed - attn_out).norm(dim=-1) <= tolerance * attn_out.norm(dim=-1)
         scores = (z * torch.einsum("bpd,hed->bphe", vector.to(z), matrix)).sum(-1)
         return scores.where(adds_up[..., None], torch.nan).cpu()

@@ -20,7 +20,7 @@ from mechprobe.engine.runtime import DEFAULT_MEMORY_GB, Runtime
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.cells import Cells
 from mechprobe.locations.positions import PositionsLike, as_positions, each_position
-from mechprobe.models.load import ModelSource, load_model
+from mechprobe.models.loading.load import ModelSource, load_model
 from mechprobe.results.metric import Metric
 from mechprobe.results.schema import build_result
 from mechprobe.stats.intervals import interval

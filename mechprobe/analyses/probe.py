@@ -24,8 +24,8 @@ from mechprobe.errors import MechprobeError
 from mechprobe.locations.cells import Cells
 from mechprobe.locations.positions import Positions, PositionsLike
 from mechprobe.locations.spans import QUESTION
-from mechprobe.models.load import ModelSource, load_model
-from mechprobe.models.untrained import with_random_weights
+from mechprobe.models.loading.from_weights import with_random_weights
+from mechprobe.models.loading.load import ModelSource, load_model
 from mechprobe.probes.protocols import PROTOCOLS, check_protocol, estimator_name
 from mechprobe.probes.targets import read_targets
 from mechprobe.progress import stage

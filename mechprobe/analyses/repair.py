@@ -20,7 +20,7 @@ from mechprobe.engine.executor import Executor, Stream
 from mechprobe.engine.runtime import Runtime
 from mechprobe.errors import MechprobeError, within_memory
 from mechprobe.locations.positions import PositionsLike
-from mechprobe.models.load import ModelSource, load_model
+from mechprobe.models.loading.load import ModelSource, load_model
 from mechprobe.probes import splits
 from mechprobe.progress import progress_bar
 from mechprobe.prompts.answers import answer_ids

@@ -16,7 +16,7 @@ from mechprobe.engine.batches import make_batch
 from mechprobe.engine.runtime import Runtime
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.positions import format_positions
-from mechprobe.models.load import ModelSource, load_model
+from mechprobe.models.loading.load import ModelSource, load_model
 from mechprobe.prompts.answers import Contrast, alias_ids, answer_ids, contrast
 from mechprobe.results.schema import versions, with_attributes
 from mechprobe.stats.intervals import interval

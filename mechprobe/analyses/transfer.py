@@ -35,7 +35,7 @@ from mechprobe.errors import MechprobeError
 from mechprobe.locations.cells import Cells
 from mechprobe.locations.positions import LAST, PositionsLike
 from mechprobe.locations.spans import QUESTION
-from mechprobe.models.load import ModelSource
+from mechprobe.models.loading.load import ModelSource
 from mechprobe.progress import stage
 from mechprobe.prompts.encode import check_is_task
 from mechprobe.results.activations import Activations

@@ -19,7 +19,7 @@ from mechprobe.engine.runtime import Runtime
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.cells import Cells
 from mechprobe.locations.positions import LAST
-from mechprobe.models.load import ModelSource, load_model
+from mechprobe.models.loading.load import ModelSource, load_model
 from mechprobe.results.activations import Activations
 from mechprobe.results.cells import position_title
 from mechprobe.results.schema import versions, with_attributes

@@ -49,8 +49,7 @@ def accuracy(
     from mechprobe.analyses.scores import pooled, save_scores
     from mechprobe.analyses.study import Scope
     from mechprobe.edits.edit import as_edits
-    from mechprobe.models.checkpoint import open_checkpoint
-    from mechprobe.models.load import load_checkpoint
+    from mechprobe.models.loading.load import load_checkpoint, open_checkpoint
     from mechprobe.sweeps.folders import check_writable
     from mechprobe.sweeps.runs import edits_name, file_name, key_of
 

@@ -1,6 +1,6 @@
 """`mechprobe doctor`: check a model's hooks against Hugging Face, on this machine."""
 
-from mechprobe.models.default import DEFAULT_MODEL
+from mechprobe.models import DEFAULT_MODEL
 
 
 def doctor(
@@ -23,13 +23,11 @@ def doctor(
     """
     import torch
 
-    from mechprobe.models.agreement import disagreement, tolerance
-    from mechprobe.models.checkpoint import open_checkpoint
-    from mechprobe.models.devices import describe_device, dtype_name
-    from mechprobe.models.float32 import HALF
-    from mechprobe.models.load import load_checkpoint
-    from mechprobe.models.precision import LARGE_COST, rounding_costs
-    from mechprobe.models.reference import observe
+    from mechprobe.models.checks.precision import LARGE_COST, rounding_costs
+    from mechprobe.models.checks.reference import observe
+    from mechprobe.models.checks.trial import disagreement, tolerance
+    from mechprobe.models.devices import HALF, describe_device, dtype_name
+    from mechprobe.models.loading.load import load_checkpoint, open_checkpoint
     from mechprobe.results.schema import versions
 
     print(", ".join(f"{name} {version}" for name, version in versions().items()), flush=True)

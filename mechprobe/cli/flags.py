@@ -13,7 +13,7 @@ import tyro
 from mechprobe.arguments import as_indices
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.cells import Cells
-from mechprobe.models.default import DEFAULT_MODEL
+from mechprobe.models import DEFAULT_MODEL
 from mechprobe.sweeps.runs import parse_shard
 
 if TYPE_CHECKING:

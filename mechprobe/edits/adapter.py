@@ -18,7 +18,8 @@ from mechprobe.engine.executor import Binding, Executor, Stream
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.positions import Positions
 from mechprobe.locations.sites import check_site, hook_name
-from mechprobe.models.model import Hooks, Model
+from mechprobe.models.backend import Hooks
+from mechprobe.models.model import Model
 from mechprobe.stats.seeds import generator
 from mechprobe.storage.files import PathLike
 from mechprobe.storage.formats import ADAPTER

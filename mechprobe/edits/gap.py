@@ -15,8 +15,8 @@ from mechprobe.engine.executor import Binding, Executor
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.positions import Positions, PositionsLike, format_positions
 from mechprobe.locations.spans import QUESTION
+from mechprobe.models.backend import Hooks
 from mechprobe.models.cache import Heads
-from mechprobe.models.model import Hooks
 from mechprobe.prompts.encode import Prompts
 from mechprobe.tasks.task import Task
 

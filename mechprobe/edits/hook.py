@@ -16,7 +16,8 @@ from mechprobe.engine.batches import Batch, make_batch
 from mechprobe.engine.executor import Binding, Executor
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.positions import Positions, PositionsLike
-from mechprobe.models.model import Hooks, Model
+from mechprobe.models.backend import Hooks
+from mechprobe.models.model import Model
 from mechprobe.tasks.task import Task
 
 Activation = Shaped[Tensor, "batch ..."]

@@ -17,8 +17,8 @@ from mechprobe.engine.executor import Binding, Executor, Stream
 from mechprobe.errors import within_memory
 from mechprobe.locations.positions import Positions
 from mechprobe.locations.sites import hook_name
+from mechprobe.models.backend import Hooks
 from mechprobe.models.cache import Cache
-from mechprobe.models.model import Hooks
 from mechprobe.progress import progress_bar
 from mechprobe.stats.groups import encode
 

@@ -17,7 +17,7 @@ from mechprobe.engine.executor import Binding, Executor
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.positions import Positions, PositionsLike
 from mechprobe.locations.sites import check_site, hook_name
-from mechprobe.models.model import Hooks
+from mechprobe.models.backend import Hooks
 from mechprobe.prompts.encode import Prompts
 
 Output = Float[Tensor, "batch token *feature"]

@@ -21,7 +21,7 @@ from mechprobe.engine.executor import Binding, Executor, Stream
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.positions import Positions, PositionsLike
 from mechprobe.locations.sites import SITE_TABLE, check_site, hook_name
-from mechprobe.models.model import Hooks
+from mechprobe.models.backend import Hooks
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)

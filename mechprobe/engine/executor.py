@@ -8,8 +8,9 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mechprobe.engine.batches import Batch, Batching, for_each_batch
+from mechprobe.models.backend import Hooks
 from mechprobe.models.cache import Cache
-from mechprobe.models.model import Hooks, Model
+from mechprobe.models.model import Model
 from mechprobe.prompts.encode import Prompts
 
 Stream = Float[Tensor, "batch token d_model"]

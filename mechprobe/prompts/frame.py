@@ -7,7 +7,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from mechprobe.errors import MechprobeError
-from mechprobe.models.chat_template import apply_chat_template
+from mechprobe.models.loading.tokenizer import apply_chat_template
 
 DEFAULT_TEMPLATE = (
     "Answer the question using only the evidence below.\n\n"

@@ -11,10 +11,8 @@ from typing import Any
 import torch
 
 from mechprobe.errors import MechprobeError
-from mechprobe.models.checkpoint import open_checkpoint
-from mechprobe.models.devices import half_dtype
-from mechprobe.models.float32 import HALF
-from mechprobe.models.load import ModelSource, load_checkpoint, load_model
+from mechprobe.models.devices import HALF, half_dtype
+from mechprobe.models.loading.load import ModelSource, load_checkpoint, load_model, open_checkpoint
 from mechprobe.models.model import Model
 
 

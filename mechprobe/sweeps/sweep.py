@@ -20,7 +20,7 @@ from mechprobe.errors import MechprobeError
 from mechprobe.locations.cells import Cells
 from mechprobe.locations.positions import PositionsLike
 from mechprobe.models.devices import half_dtype
-from mechprobe.models.load import ModelSource
+from mechprobe.models.loading.load import ModelSource
 from mechprobe.storage.files import PathLike
 from mechprobe.sweeps.cluster import half_on_cluster, on_ray
 from mechprobe.sweeps.connect import check_address, connected

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 import mechprobe as mp
 from mechprobe.engine.batches import Batching, for_each_batch
-from mechprobe.models.default import DEFAULT_MODEL
+from mechprobe.models import DEFAULT_MODEL
 from mechprobe.prompts.answers import encode_answer
 from mechprobe.prompts.encode import encode
 from tests.checkpoints import llama_tokenizer

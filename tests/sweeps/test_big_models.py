@@ -6,8 +6,8 @@ from transformers import AutoModelForCausalLM
 import mechprobe as mp
 from mechprobe.cli import main
 from mechprobe.locations.sites import SITES, hook_name
-from mechprobe.models.checkpoint import open_checkpoint
-from mechprobe.models.installed import backend
+from mechprobe.models.loading.load import open_checkpoint
+from mechprobe.models.model import backend
 from tests.checkpoints import save_checkpoint
 from tests.sweeps.llama2 import SHAPES, save_config
 

@@ -169,7 +169,7 @@ def test_mistakes_exit_2_before_any_work(probe, task_file, tmp_path, calls, opti
 def test_the_demo_is_the_bundled_passwords_on_the_default_model(
     llama_folder, tmp_path, monkeypatch
 ):
-    from mechprobe.models.default import DEFAULT_MODEL
+    from mechprobe.models import DEFAULT_MODEL
     from mechprobe.sweeps import sources
 
     open_checkpoint = sources.open_checkpoint

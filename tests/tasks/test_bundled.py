@@ -9,7 +9,7 @@ from sklearn.model_selection import GroupKFold, StratifiedKFold, cross_val_predi
 
 import mechprobe as mp
 from mechprobe.cli import main
-from mechprobe.generation.screening import check_claims
+from mechprobe.generation.filtering import check_claims
 from mechprobe.tasks import audit, irrelevant_passages
 from mechprobe.tasks.bundled import bundled_facts
 from mechprobe.tasks.matching import mentions
