@@ -8,7 +8,7 @@ import tyro
 from patching import INDIRECT_OBJECTS
 
 import mechprobe as mp
-from mechprobe.results.patching import USED_SHARE
+from mechprobe.results.measures import USED_SHARE
 
 
 def check(name: str, model: str, tasks: object, **options: object) -> None:

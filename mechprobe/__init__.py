@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from mechprobe.analyses.behaviour.repair import fit_adapter
     from mechprobe.analyses.behaviour.steering import dose_response
     from mechprobe.analyses.capture import capture
-    from mechprobe.analyses.compare import compare
+    from mechprobe.analyses.comparing.compare import compare
     from mechprobe.analyses.fit import fit_probes
     from mechprobe.analyses.fitted import load_probes
     from mechprobe.analyses.lens import lens
@@ -36,12 +36,12 @@ if TYPE_CHECKING:
     from mechprobe.edits.steer import Steer
     from mechprobe.errors import MechprobeError
     from mechprobe.generation.generate import generate
-    from mechprobe.models.load import load_model
+    from mechprobe.models.loading.load import load_model
     from mechprobe.probes.estimate import v_information
     from mechprobe.reports.build import report
     from mechprobe.results.activations import load_activations
     from mechprobe.results.store import load_result, save_result
-    from mechprobe.results.summary import hardest
+    from mechprobe.results.cells import hardest
     from mechprobe.sweeps.sweep import sweep
     from mechprobe.tasks.task import ProbeTask
     from mechprobe.toy.train import train_toy
@@ -66,7 +66,7 @@ _HOMES = {
     "lens": "analyses.lens",
     "load_activations": "results.activations",
     "load_adapter": "edits.adapter",
-    "load_model": "models.load",
+    "load_model": "models.loading.load",
     "load_probes": "analyses.fitted",
     "load_result": "results.store",
     "patch": "analyses.patch",

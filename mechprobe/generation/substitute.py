@@ -6,8 +6,9 @@ from pathlib import Path
 
 from mechprobe.datasets.facts import Fact
 from mechprobe.errors import MechprobeError
+from mechprobe.generation.filtering import DUPLICATE, RIVAL, UNSTATED, is_nameable
 from mechprobe.generation.generated import Generated
-from mechprobe.generation.screening import DUPLICATE, RIVAL, UNSTATED, is_nameable
+from mechprobe.generation.screening import RIVAL
 from mechprobe.tasks.audit.duplicates import PassageIndex
 from mechprobe.tasks.matching import plain, spans
 from mechprobe.tasks.swapping import fill_slots, find_slots, stands_elsewhere
@@ -87,7 +88,8 @@ def _twins(fact: Fact, row: Row) -> list[str] | str:
     passage = row.needed("evidence")
     subject = [span for entity in fact.entities for span in spans(passage, entity)]
     named = [c.answer for c in fact.claims if find_slots(passage, c.answer, subject)]
-    if len(named) > (_BLANK not in passage):
+    allowed = 0 if _BLANK in passage else 1
+    if len(named) > allowed:
         return RIVAL
     old = [_BLANK] if _BLANK in passage else named[0] if named else row.texts("answer")
     if not (slots := find_slots(passage, old, subject)):

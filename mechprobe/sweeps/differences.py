@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from contextlib import suppress
 
-from mechprobe.analyses.compare import compare
+from mechprobe.analyses.comparing.compare import compare
 from mechprobe.errors import MechprobeError
 from mechprobe.plot.maps import heatmap
 from mechprobe.results.schema import with_attributes

@@ -12,16 +12,8 @@ import xarray as xr
 from mechprobe.arguments import format_indices
 from mechprobe.errors import MechprobeError
 from mechprobe.probes.protocols import stored_estimator
-from mechprobe.results.cells import (
-    cell_axes,
-    check_result,
-    edit_names,
-    is_difference,
-    last_index,
-    metric_of,
-    scores,
-    unit_of,
-)
+from mechprobe.results.reading import cell_axes, check_result, edit_names, is_difference, scores, unit_of
+from mechprobe.results.cells import last_index, metric_of
 from mechprobe.results.schema import NAMED_ROLES, attribute, build_result
 from mechprobe.stats.groups import encode
 from mechprobe.stats.intervals import Z_95, PerCell, interval

@@ -1,8 +1,8 @@
 import pytest
 
 from mechprobe.datasets.facts import Claim, Fact
+from mechprobe.generation.filtering import ReplyFilter, passage_in
 from mechprobe.generation.requests import Reply
-from mechprobe.generation.screening import Screen, passage_in
 
 YES = Claim("memory", "The actress speaks fluent Arabic.", ("True", "Yes"))
 NO = Claim("counter", "The actress does not speak fluent Arabic.", ("False", "No"))
@@ -11,7 +11,7 @@ PUEBLA = Claim("counterfactual", "The capital of Mexico is Puebla.", ("Puebla",)
 
 
 def fault(claims, text, **options):
-    screen = Screen(Fact("f", "Q?", claims), **options)
+    screen = ReplyFilter(Fact("f", "Q?", claims), **options)
     return screen.fault(claims[0], Reply(text, "finished", "w"))
 
 
