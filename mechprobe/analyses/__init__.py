@@ -1,9 +1,12 @@
-"""Analyses: each gives every example a score at every location."""
+"""Analyses: each gives every example a score at every cell."""
 
-# What `sweep` can run by name. A new analysis is one more row.
+# What `sweep` can run by name, as the public name of its class.
 ANALYSES = {
-    "probe": "mechprobe.analyses.probe:Probe",
-    "transfer": "mechprobe.analyses.transfer:Transfer",
-    "patch": "mechprobe.analyses.patch:Patch",
-    "lens": "mechprobe.analyses.lens:Lens",
+    "probe": "Probe",
+    "transfer": "Transfer",
+    "patch": "Patch",
+    "lens": "Lens",
+    "accuracy": "Accuracy",
+    "dose_response": "DoseResponse",
+    "erasure": "Erasure",
 }

@@ -23,7 +23,7 @@ def with_patterns(
     result: xr.Dataset, study: Study, located: Located, examples: Sequence[int]
 ) -> xr.Dataset:
     """Add the attention of the first few of these examples, if the result is a map of heads."""
-    if study.heads is None:
+    if "head" not in result.dims:
         return result
     shown = list(dict.fromkeys(examples))[:_MOST_SHOWN]
     patterns = [_patterns(study, located, example).numpy() for example in shown]

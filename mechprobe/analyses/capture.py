@@ -18,9 +18,9 @@ from mechprobe.engine.prefix_cache import Pass, run_with_prefix_cache
 from mechprobe.engine.reading import batch_columns, read_positions
 from mechprobe.engine.runtime import DEFAULT_MEMORY_GB, Runtime
 from mechprobe.errors import MechprobeError
-from mechprobe.locations.cells import Cells
+from mechprobe.locations.cells import LayersLike, SitesLike
 from mechprobe.locations.positions import PositionsLike
-from mechprobe.locations.sites import hook_name
+from mechprobe.locations.sites import hook_name, site_shape
 from mechprobe.models.cache import Cache
 from mechprobe.models.devices import dtype_name
 from mechprobe.models.loading.load import ModelSource, load_model
@@ -51,7 +51,7 @@ def capture(
         model: What `load_model` returns, or anything that it takes.
         task: One task.
         sites: From `resid_post`, `mlp_out` and `attn_out`, which are the default, and `resid_pre`.
-            Or `head_out` alone, which gives each head's output.
+            Or alone: `head_out`, each head's output, or `neuron`, the MLP's hidden activation.
         layers: A number, several, or text such as `"0-9,20"`. The default is every layer.
         positions: One or several of `"last"`; a span's mean, such as `"city"`, or its
             `"city:first"` or `"city:last"` token; and each token of the `"question"`, or `"all"`.
@@ -66,7 +66,7 @@ def capture(
 
     Returns:
         Activations, whose `values` are [example, site, layer, position, d_model]. For `head_out`
-        the last axis is replaced by [head, d_head].
+        the last axis is replaced by [head, d_head], and for `neuron` by [neuron].
 
     Raises:
         MechprobeError: The model lacks a site or layer, or a prompt lacks a position.
@@ -75,13 +75,17 @@ def capture(
         acts = mp.capture(model, task, "resid_post", layers=[12], positions=["answer", "last"])
         print(acts.values.shape)
     """
-    cells, runtime = Cells(sites, layers, positions), Runtime(batch_size, memory_gb, progress)
-    scope = Scope(cells=cells, template=template, drop_unmatched=drop_unmatched)
+    runtime = Runtime(batch_size, memory_gb, progress)
+    scope = Scope(sites, layers, positions, template=template, drop_unmatched=drop_unmatched)
     return activations_of(Study(load_model(model), task, edits, scope, runtime))
 
 
 def activations_of(study: Study) -> Activations:
-    """A study's activations, captured on first use."""
+    """A study's activations, for an analysis's `run`. They are captured on first use.
+
+    Returns:
+        What `capture` returns.
+    """
     if _CAPTURED not in study.done:
         capture_together([study], [0])
     return study.done[_CAPTURED]
@@ -121,8 +125,7 @@ def attention_weights(setup: Setup) -> int:
 
 
 def _shape(setup: Setup) -> tuple[int, ...]:
-    width = setup.cfg.d_model if setup.heads is None else setup.cfg.d_head
-    return (len(setup.task), *setup.map_shape, width)
+    return (len(setup.task), *setup.map_shape[:3], *site_shape(setup.sites[0], setup.cfg))
 
 
 def _blank(study: Study) -> Activations:
@@ -142,9 +145,16 @@ def _blank(study: Study) -> Activations:
         shown=shown,
         shown_tokens=[prompts.pieces[example] for example in shown],
         attention=[torch.zeros(*rows, len(prompts.input_ids[i])).half() for i in shown],
-        attributes=study.attributes(shown[0]) | {"last_position": located.last},
-        **study.axes(),
-        **study.examples(),
+        attributes=study.attributes(shown[0]) | study.at_positions(located),
+        sites=study.sites,
+        layers=study.layers,
+        positions=located.numbers,
+        tokens=located.tokens,
+        roles=list(located.roles),
+        labels=list(task.labels),
+        groups=study.groups,
+        rows=list(task.rows) if task.rows else None,
+        excerpts=study.excerpts,
     )
 
 

@@ -4,29 +4,25 @@ import copy
 import hashlib
 import json
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self, TypeVar
 
-import numpy as np
-import xarray as xr
-from jaxtyping import Float
-from torch import Tensor
+import torch
 
 from mechprobe.edits.edit import Edit, apply_edits, as_edits
+from mechprobe.edits.selection import Selection
 from mechprobe.engine.executor import Executor
 from mechprobe.engine.runtime import Runtime
 from mechprobe.locations.cells import Cells
 from mechprobe.locations.positions import Positions, format_positions, spans_in
-from mechprobe.locations.sites import SITE_TABLE
+from mechprobe.locations.sites import site_axis, site_shape
 from mechprobe.models.devices import dtype_name
 from mechprobe.models.model import Model
 from mechprobe.prompts.encode import encode
 from mechprobe.prompts.frame import check_template
 from mechprobe.prompts.positions import Located, default_positions, locate
-from mechprobe.results.metric import Metric
-from mechprobe.results.schema import build_result
-from mechprobe.stats.scores import summarize_scores
+from mechprobe.results.schema import Axis, map_axes, unit_axis
 from mechprobe.tasks.audit import audit
 from mechprobe.tasks.task import Task, check_is_task
 from mechprobe.tasks.twins import effective_groups
@@ -38,20 +34,20 @@ Edits = Edit | Iterable[Edit]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scope:
+class Scope(Cells):
     """Which cells to look at, in which prompts."""
 
-    cells: Cells = field(default_factory=Cells)
     template: str | None = None
     drop_unmatched: bool = False
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.template is not None:
             check_template(self.template)
 
     def positions_used(self) -> list[Positions]:
         """All that must be found in each prompt."""
-        return [self.cells.positions]
+        return [self.positions]
 
     def matched(self, task: Task, edits: Iterable[Edit]) -> Task:
         """With `drop_unmatched`, the task less the examples that lack a span which is used."""
@@ -67,11 +63,11 @@ class Setup:
 
     def __init__(self, cfg: Any, tokenizer: Any, task: Task, edits: Edits, scope: Scope) -> None:
         self.cfg, self.tokenizer, self.scope = cfg, tokenizer, scope
-        self.sites, self.layers = scope.cells.of_model(cfg)
+        self.sites, self.layers = scope.of_model(cfg)
         self.edits = as_edits(edits, cfg)
         self.task = scope.matched(task, self.edits)
         self.prompts = encode(self.task, tokenizer, cfg, scope.template)
-        self.positions = scope.cells.positions or default_positions(self.prompts)
+        self.positions = scope.positions or default_positions(self.prompts)
         self._check_edits()
 
     def under(self, edits: Sequence[Edit]) -> Self:
@@ -101,16 +97,37 @@ class Setup:
         """The user's own test rows, if the task marks any."""
         return None if self.task.is_test is None else list(self.task.is_test)
 
-    @property
-    def heads(self) -> list[int] | None:
-        """The heads, where the site is one that has them."""
-        return list(range(self.cfg.n_heads)) if SITE_TABLE[self.sites[0]].by_head else None
+    def axes(self, located: Located | None = None) -> list[Axis]:
+        """The axes of its map; or of one with other positions."""
+        at, site = located or self.located, self.sites[0]
+        parts = site_shape(site, self.cfg)[0] if site_axis(site) else 0
+        return map_axes(self.sites, self.layers, at.numbers, at.tokens, at.roles, parts)
 
     @property
     def map_shape(self) -> tuple[int, ...]:
-        """The counts of sites, layers and positions, and of heads where there are any."""
-        axes = (self.sites, self.layers, self.located.numbers, self.heads)
-        return tuple(len(axis) for axis in axes if axis is not None)
+        """The length of each of those axes."""
+        return tuple(len(axis.steps) for axis in self.axes())
+
+    @property
+    def excerpts(self) -> list[str]:
+        """How each example begins."""
+        texts = self.task.passages if self.task.has_text else map("".join, self.prompts.pieces)
+        return [_excerpt(text) for text in texts]
+
+    def examples(self) -> Axis:
+        """The axis of its examples."""
+        return unit_axis(self.task.labels, self.groups, self.task.rows, self.excerpts)
+
+    def at_positions(self, located: Located) -> dict[str, Any]:
+        """A map's attributes: its last token's position, and those that each edit writes to."""
+        origins, edited = torch.tensor(self.prompts.origins)[:, None, None], []
+        start, stop = (located.ranges - origins)[:, :, None].unbind(-1)
+        for edit in self.edits:
+            chosen = Selection.of(self.prompts, edit.positions)
+            first, end = chosen.ranges[:, None].unbind(-1)
+            touched = ((first < stop) & (start < end)).any(2).all(0) | chosen.everywhere
+            edited.append(torch.tensor(located.numbers)[touched].tolist())
+        return {"last_position": located.last, "edited": edited}
 
     def inputs(self) -> dict[str, Any]:
         """All that activations depend on, but for the model."""
@@ -121,22 +138,6 @@ class Setup:
             "prompts": hashlib.sha256(prompts.encode()).hexdigest(),
             "cells": [self.sites, self.layers, self.positions],
             "edits": [edit.describe() for edit in self.edits],
-        }
-
-    def axes(self) -> dict[str, Any]:
-        """The cells, as `build_result` takes them."""
-        at = self.located
-        positions = {"positions": at.numbers, "tokens": at.tokens, "roles": list(at.roles)}
-        return {"sites": self.sites, "layers": self.layers} | positions
-
-    def examples(self) -> dict[str, Any]:
-        """The examples, as `build_result` takes them."""
-        task = self.task
-        return {
-            "labels": list(task.labels),
-            "groups": self.groups,
-            "rows": list(task.rows) if task.rows else None,
-            "excerpts": [_excerpt(text) for text in task.passages],
         }
 
     def _check_edits(self) -> None:
@@ -194,28 +195,6 @@ class Study(Setup):
             "prompt": "".join(self.prompts.pieces[shown]),
             "command": "",
         }
-
-    def result(
-        self, metric: Metric, scores: Float[Tensor, "example *cell"], analysis: str, seed: int
-    ) -> xr.Dataset:
-        """From each example's score at each cell: the mean, its interval and the whole-map test."""
-        examples = self.examples()
-        summary = summarize_scores(scores, examples["groups"], seed, two_sided=metric.two_sided)
-        own = {
-            "protocol": analysis,
-            "analysis": analysis,
-            "seed": seed,
-            "last_position": self.located.last,
-        }
-        return build_result(
-            dict(zip((metric.name, "low", "high", "p_value"), summary, strict=True)),
-            np.asarray(scores),
-            metric=metric,
-            heads=self.heads,
-            attributes=self.attributes() | own,
-            **self.axes(),
-            **examples,
-        )
 
     def _warnings(self) -> Iterator[str]:
         model = self.model

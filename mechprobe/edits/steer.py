@@ -60,7 +60,7 @@ class Steer(PositionalEdit):
         positions: PositionsLike = None,
         strength: float = 1.0,
     ) -> None:
-        sites = [name for name, row in SITE_TABLE.items() if not row.by_head]
+        sites = [name for name, row in SITE_TABLE.items() if not row.axis]
         vars(self).update(
             site=choose("The site to steer", site, sites),
             layers=None if layers is None else tuple(sorted(as_indices("layers", layers))),

@@ -91,15 +91,15 @@ def make_batch(
     examples: Sequence[int],
     *,
     left: bool = False,
-    replies: Sequence[Sequence[int]] | None = None,
+    appended: Mapping[int, Sequence[int]] = {},
     cached: Mapping[int, int] = {},
 ) -> Batch:
     """Pad these examples on the right or the left.
 
-    Each is followed by its entry in `replies`, and lacks as many first tokens as are `cached`.
+    Each is followed by its entry in `appended`, and lacks as many first tokens as are `cached`.
     """
     rows = [
-        [*prompts.input_ids[i][cached.get(i, 0) :], *(replies[i] if replies else ())]
+        [*prompts.input_ids[i][cached.get(i, 0) :], *appended.get(i, ())]
         for i in examples
     ]
     side = "left" if left else "right"
@@ -120,15 +120,16 @@ def for_each_batch(
     work: Callable[[list[int]], None],
     *,
     scale: int = 1,
+    appended: Mapping[int, Sequence[int]] = {},
 ) -> None:
     """Call `work` on batches of similar length, longest first. It may be retried with fewer.
 
     `scale` allows more tokens per batch, for work that mostly runs on a few of them.
     """
     chosen = list(examples)
-    total = sum(len(prompts.input_ids[example]) for example in chosen)
+    total = sum(len(prompts.input_ids[i]) + len(appended.get(i, ())) for i in chosen)
     with progress_bar(description, total, batching.progress) as advance:
-        in_batches(prompts, chosen, batching, work, advance, scale, {})
+        in_batches(prompts, chosen, batching, work, advance, scale, {}, appended)
 
 
 def in_batches(
@@ -139,12 +140,13 @@ def in_batches(
     advance: Callable[[int], None],
     scale: int,
     cached: Mapping[int, int],
+    appended: Mapping[int, Sequence[int]],
 ) -> Batching:
     """As `for_each_batch`, on a progress bar of the caller's, and less the `cached` tokens.
 
     It returns the batching to go on with, which remembers what didn't fit.
     """
-    lengths = {i: len(prompts.input_ids[i]) - cached.get(i, 0) for i in examples}
+    lengths = {i: len(prompts.input_ids[i]) + len(appended.get(i, ())) - cached.get(i, 0) for i in examples}
     waiting = sorted(lengths, key=lambda example: -lengths[example])
     tokens, keys = scale * batching.tokens, scale * batching.keys
     spare = scale * tokens * _MOST_PADDING

@@ -1,7 +1,7 @@
 """The executor: a model under edits, on one task's prompts."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from jaxtyping import Bool, Float
@@ -73,7 +73,8 @@ class Executor:
         work: Callable[[list[int]], None],
         examples: Iterable[int] | None = None,
         scale: int = 1,
+        appended: Mapping[int, Sequence[int]] = {},
     ) -> None:
         """Call `work` on batches of these examples, or of all."""
         chosen = range(len(self.prompts.task)) if examples is None else examples
-        for_each_batch(self.prompts, chosen, self.batching, description, work, scale=scale)
+        for_each_batch(self.prompts, chosen, self.batching, description, work, scale=scale, appended=appended)

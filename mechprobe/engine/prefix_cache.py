@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mechprobe.engine.batches import Batch, Batching, in_batches, make_batch
@@ -19,7 +19,7 @@ class Pass(NamedTuple):
 
     A pass that isn't `wanted` is run only if one that is needs its prefixes. A token that comes
     from the cache never runs, so `first_read` gives, per example, the first that `work` must see;
-    by default that is the last. Each prompt is followed by its entry in `replies`.
+    by default that is the last. Each prompt is followed by its entry in `appended`.
     """
 
     executor: Executor
@@ -27,7 +27,7 @@ class Pass(NamedTuple):
     work: Callable[[Batch, Cache], None]
     wanted: bool = True
     first_read: Sequence[int] | None = None
-    replies: Sequence[Sequence[int]] | None = None
+    appended: Mapping[int, Sequence[int]] = {}
 
     def shareable(self, example: int) -> list[int]:
         """The tokens of an example that may come from the cache."""
@@ -56,6 +56,7 @@ def run_with_prefix_cache(passes: Sequence[Pass], description: str, scale: int =
     taken = {number: prefix for number, prefix in prefixes.items() if owners[number] in needed}
     stored = _PrefixCache(taken)
     total = sum(len(ids) for ids, owner in zip(prompts, owners, strict=True) if owner in needed)
+    total += sum(len(more) for owner in needed for more in passes[owner].appended.values())
     total -= sum(prefix.tokens for prefix in taken.values())
 
     def run(each: Pass, numbers: dict[int, int], advance: Callable[[int], None]) -> None:
@@ -64,13 +65,13 @@ def run_with_prefix_cache(passes: Sequence[Pass], description: str, scale: int =
 
         def work(examples: list[int]) -> None:
             chosen = [numbers[example] for example in examples]
-            batch = make_batch(each.executor.prompts, examples, replies=each.replies, cached=cached)
+            batch = make_batch(each.executor.prompts, examples, appended=each.appended, cached=cached)
             cache = stored.fetch(chosen)
             each.work(batch, cache)
             stored.store(chosen, cache)
 
         batching = in_batches(
-            each.executor.prompts, numbers, batching, work, advance, scale, cached
+            each.executor.prompts, numbers, batching, work, advance, scale, cached, each.appended
         )
 
     with progress_bar(description, total, batching.progress) as advance:

@@ -1,6 +1,6 @@
 """The model's head under edits, applied to any vectors of the residual stream."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from functools import cached_property
 
 import torch
@@ -13,8 +13,8 @@ from mechprobe.engine.executor import Executor
 _LOGITS_AT_ONCE = 2**23
 
 Vectors = Float[Tensor, "row *cell d_model"]
-# Per row, two tokens: the first's logit less the second's is the logit difference.
-Rivals = Int[Tensor, "row 2"]
+# From some vectors' logits, and the row that each is of, to what is kept of them.
+Reduce = Callable[[Float[Tensor, "vector d_vocab"], Int[Tensor, " vector"]], Tensor]
 
 
 class Unembedding:
@@ -23,10 +23,8 @@ class Unembedding:
     def __init__(self, executor: Executor) -> None:
         self._executor, self._model = executor, executor.model
 
-    def logits(
-        self, stream: Vectors, batch: Batch, tokens: Int[Tensor, "row token"]
-    ) -> Iterator[tuple[Float[Tensor, "vector d_vocab"], Int[Tensor, "vector token"]]]:
-        """The whole vocabulary for some of the vectors at a time, with their rows' `tokens`.
+    def over(self, stream: Vectors, batch: Batch, reduce: Reduce) -> Float[Tensor, "row *kept"]:
+        """Reduce the whole vocabulary's logits, for some of the vectors at a time.
 
         Edits treat each vector as its row's last token.
         """
@@ -34,22 +32,20 @@ class Unembedding:
         owners = torch.arange(len(stream)).repeat_interleave(len(flat) // len(stream))
         tensors = (batch.tokens, batch.mask, batch.index, batch.position)
         last = Batch(batch.examples, *(tensor[batch.last][:, None] for tensor in tensors))
-        at_once = max(1, _LOGITS_AT_ONCE // self._model.cfg.d_vocab_out)
+        at_once, kept = max(1, _LOGITS_AT_ONCE // self._model.cfg.d_vocab_out), []
         for rows, some in zip(owners.split(at_once), flat.split(at_once), strict=True):
             part = last.rows(rows.tolist())
-            logits = self._executor.logits(some[:, None], part, part.mask)
-            yield logits, tokens[rows].to(logits.device)
+            kept.append(reduce(self._executor.logits(some[:, None], part, part.mask), rows))
+        return torch.cat(kept).unflatten(0, stream.shape[:-1])
 
-    def difference(
-        self, stream: Vectors, batch: Batch, rivals: Rivals
-    ) -> Float[Tensor, "row *cell"]:
-        """The logit difference that the model would give, were this its last layer's stream."""
+    def at(
+        self, stream: Vectors, batch: Batch, tokens: Int[Tensor, "row token"]
+    ) -> Float[Tensor, "row *cell token"]:
+        """The logits of a few tokens for each row, were this the last layer's stream."""
         if self._executor.batching.pad:
-            both = self._model.logits_at(stream, rivals)
-        else:  # The user's hooks may act on the head.
-            parts = [every.gather(1, two) for every, two in self.logits(stream, batch, rivals)]
-            both = torch.cat(parts).unflatten(0, stream.shape[:-1])
-        return (both[..., 0] - both[..., 1]).cpu()
+            return self._model.logits_at(stream, tokens)
+        # The user's hooks may act on the head, so all of it must run.
+        return self.over(stream, batch, lambda x, rows: x.gather(1, tokens[rows].to(x.device)))
 
     def linearised(
         self,

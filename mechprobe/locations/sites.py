@@ -18,9 +18,8 @@ class Site(NamedTuple):
     shape: tuple[str, ...] = ("d_model",)
     # With an axis, each step along the first of those dimensions is a cell of its own.
     axis: str = ""
-    # For a site with an axis: the site that its parts add up to, and the weight and the bias that
-    # take them there.
-    output: tuple[str, str, str] = ("", "", "")
+    # For a site with an axis: the sublayer, `attn` or `mlp`, whose output its parts add up to.
+    part_of: Any = ""
     # Whether it lies before its layer's attention, and so reaches later tokens within that layer.
     reaches_later_tokens: bool = False
     needs_mlp: bool = False
@@ -53,7 +52,7 @@ SITE_TABLE = {
         "one attention head's output",
         shape=("n_heads", "d_head"),
         axis="head",
-        output=("attn_out", "attn.W_O", "attn.b_O"),
+        part_of="attn",
     ),
     "neuron": Site(
         "mlp.hook_post",
@@ -61,7 +60,7 @@ SITE_TABLE = {
         "one unit of an MLP's hidden activation",
         shape=("d_mlp",),
         axis="neuron",
-        output=("mlp_out", "mlp.W_out", "mlp.b_out"),
+        part_of="mlp",
         needs_mlp=True,
     ),
 }
@@ -79,6 +78,12 @@ def hook_name(site: str, layer: int) -> str:
 def site_shape(site: str, cfg: Any) -> tuple[int, ...]:
     """The shape of one token's activation, in a model of this configuration."""
     return tuple(getattr(cfg, size) for size in SITE_TABLE[site].shape)
+
+
+def by_cell(site: str, activation: Any) -> Any:
+    """An activation with each cell's features last. A neuron is a cell of one feature."""
+    row = SITE_TABLE[site]
+    return activation[..., None] if row.axis and len(row.shape) == 1 else activation
 
 
 def site_axis(site: str) -> str:

@@ -123,8 +123,7 @@ def build_result(
 
     usual: dict[str, Any] = {"kind": "map", "last_position": -1, "versions": versions()}
     if score.name == BITS.name and any(labels := units.more["label"]):
-        shares = np.array(list(Counter(labels).values())) / len(labels)
-        usual["max_bits"] = float(-(shares * np.log2(shares)).sum())
+        usual["max_bits"] = label_bits(labels)
     fixed = {
         "format_version": RESULT.version,
         "axes": " ".join(cell),
@@ -133,6 +132,12 @@ def build_result(
     }
     result = with_attributes(xr.Dataset(variables, coords), **usual | dict(attributes) | fixed)
     return with_measures(result, measures)
+
+
+def label_bits(labels: Sequence[str]) -> float:
+    """The labels' entropy: the most bits that a probe can read."""
+    shares = np.array(list(Counter(labels).values())) / len(labels)
+    return float(-(shares * np.log2(shares)).sum())
 
 
 def with_measures(result: xr.Dataset, measures: Iterable[Measure]) -> xr.Dataset:

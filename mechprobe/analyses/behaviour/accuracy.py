@@ -5,15 +5,22 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
+import numpy as np
 import pandas as pd
+import torch
+import xarray as xr
 
 from mechprobe.analyses.behaviour.judging import judge
-from mechprobe.analyses.behaviour.scores import Accuracy
-from mechprobe.analyses.study import Scope
+from mechprobe.analyses.behaviour.scores import MEASURES, Scores
+from mechprobe.analyses.behaviour.summary import REPLY_PREFIX, AccuracySummary
+from mechprobe.analyses.analysis import Analysis
+from mechprobe.results.schema import Axis, as_column, unit_axis
+from mechprobe.analyses.study import Setup, Study
 from mechprobe.edits.edit import Edit, apply_edits, as_edits, unseen
-from mechprobe.engine.contrasts import logit_differences
+from mechprobe.engine.metrics import LogitDiff, evaluate
 from mechprobe.engine.decode import decode, reply_text
 from mechprobe.engine.executor import Executor
 from mechprobe.engine.runtime import Runtime
@@ -40,7 +47,7 @@ def accuracy(
     drop_unmatched: bool = False,
     batch_size: int | None = None,
     progress: bool = False,
-) -> Accuracy:
+) -> Scores:
     """Decode a greedy reply to every example, and look for the answer's aliases in it.
 
     Where an erasure or adapter was fitted on some of the examples, only the others are scored. On
@@ -59,7 +66,8 @@ def accuracy(
         progress: Show progress on standard error.
 
     Returns:
-        The `replies`, with their `table` by label and the `overall` shares.
+        The `replies`, with their `table` by label and the `overall` shares. `save_result`,
+        `compare` and `report` take it as they take any result.
 
     Raises:
         MechprobeError: The task has no answers, or a prompt leaves no room for a reply.
@@ -67,32 +75,74 @@ def accuracy(
     Example:
         print(mp.accuracy(model, task.select(range(4))).table)
     """
+    analysis = Accuracy(
+        closed_book=closed_book, max_new_tokens=max_new_tokens, template=template, drop_unmatched=drop_unmatched
+    )
     model = load_model(model)
     edits = as_edits(edits, model.cfg)
-    task = Scope(drop_unmatched=drop_unmatched).matched(task, edits)
-    prompts = scorable(task, model.tokenizer, model.cfg, template, max_new_tokens)
-    if closed_book:
-        check_closed_book(task, edits)
-    executor = apply_edits(model, prompts, edits, Runtime(batch_size, progress=progress))
-    return score(executor, unseen(task, edits) or range(len(task)), max_new_tokens, closed_book)
+    result = analysis(model, task, edits, batch_size, progress=progress)
+    return Scores(AccuracySummary(result).replies, result, analysis.matched(task, edits))
 
 
-def scorable(task: Task, tokenizer: Any, cfg: Any, template: str | None, most: int) -> Prompts:
-    """The task's prompts, if it has answers and the context has room for `most` more tokens."""
-    prompts = encode(task, tokenizer, cfg, template)
-    if most < 1:
-        raise MechprobeError(f"max_new_tokens can't be {most}. Give 1 or more.")
-    if task.has_text:
+@dataclass(frozen=True, kw_only=True)
+class Accuracy(Analysis):
+    """`accuracy` as a value, with that function's options. It gives the `result` of its scores."""
+
+    closed_book: bool = False
+    max_new_tokens: int = DEFAULT_NEW_TOKENS
+
+    maps_cells: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.max_new_tokens < 1:
+            raise MechprobeError(f"max_new_tokens can't be {self.max_new_tokens}. Give 1 or more.")
+
+    def check(self, setup: Setup) -> None:
+        check_scorable(setup.prompts, setup.cfg, self.max_new_tokens)
+        if self.closed_book:
+            _check_closed_book(setup.task, setup.edits)
+
+    def run(self, study: Study) -> xr.Dataset:
+        """The first `subset` is all the examples, and each of the others is a label."""
+        task, excerpts = study.task, study.excerpts
+        examples = unseen(task, study.edits) or list(range(len(task)))
+        replies = scored_replies(study.executor, examples, self.max_new_tokens, self.closed_book)
+        scores, labels = Scores(replies), replies.label.to_numpy()
+        table = pd.concat([pd.DataFrame(scores.overall, ["(all)"]), scores.table.drop("", errors="ignore")])
+        score = MEASURES["follows" if replies.follows.notna().any() else "true"]
+        within = np.c_[np.ones(len(labels), bool), labels[:, None] == table.index.to_numpy()[1:]]
+        ends = {f"{score.name}_{end}": end for end in ("low", "high")}
+        values = {ends.get(name, name): table[name].to_numpy() for name in table}
+        rows = task.rows and [task.rows[i] for i in examples]
+        units = unit_axis(list(labels), list(replies.group), rows, [excerpts[i] for i in examples])
+        result = self.result(
+            study,
+            score,
+            torch.tensor(np.where(within, replies[[score.name]].to_numpy(float), np.nan)),
+            [Axis("subset", table.index.tolist(), "Label")],
+            units=units._replace(steps=examples),
+            values=values | {"p_value": np.full(len(table), np.nan)},  # There is no chance level.
+            measures=MEASURES.values(),
+            closed_book=int(self.closed_book),
+            table=" ".join(table),
+        )
+        own = replies.loc[:, "reply":].items()
+        return result.assign({f"{REPLY_PREFIX}{n}": ("example", as_column(list(v))) for n, v in own})
+
+
+def check_scorable(prompts: Prompts, cfg: Any, most: int) -> None:
+    """Refuse a task with no answers, or whose prompts leave no room for `most` more tokens."""
+    if (task := prompts.task).has_text:
         if not any(task.answers or ()) and not task.truth and not any(task.truths or ()):
             raise MechprobeError(
                 f'Task "{task.name}" has no answers to look for. Add an answer column: what a '
                 "model should say after each prompt."
             )
         check_context(prompts, cfg.n_ctx, most - 1)
-    return prompts
 
 
-def check_closed_book(task: Task, edits: Sequence[Edit]) -> None:
+def _check_closed_book(task: Task, edits: Sequence[Edit]) -> None:
     """Refuse what can't be asked with no evidence."""
     if not task.evidence:
         kind = "whole prompts" if task.has_text else "token ids"
@@ -104,10 +154,10 @@ def check_closed_book(task: Task, edits: Sequence[Edit]) -> None:
             )
 
 
-def score(
+def scored_replies(
     executor: Executor, examples: Sequence[int], most: int, closed_book: bool = False
-) -> Accuracy:
-    """Score replies of up to `most` tokens to these examples."""
+) -> pd.DataFrame:
+    """Replies of up to `most` tokens to these examples, as `Scores.replies` holds them."""
     task, examples = executor.prompts.task, list(examples)
     rows, labels = task.rows, task.labels or [""] * len(task)
     groups = effective_groups(task)[0] or list(map(str, range(len(task))))
@@ -126,7 +176,7 @@ def score(
         "group": [groups[i] for i in examples],
         "label": [labels[i] for i in examples],
     }
-    return Accuracy(pd.DataFrame(columns).join(scored), task)
+    return pd.DataFrame(columns).join(scored)
 
 
 def _score_ids(executor: Executor, task: Task, examples: list[int]) -> pd.DataFrame:
@@ -165,8 +215,9 @@ def _score_text(
     )
     if not any(task.rivals or ()):
         return scored.drop(columns="rival")
-    differences = logit_differences(executor, _contrasts(executor, task, examples))
-    logit_diff = pd.Series([differences.get(example, math.nan) for example in examples])
+    contrasts = _contrasts(executor, task, examples)
+    found = evaluate(executor, LogitDiff(list(contrasts.values())), contrasts).tolist()
+    logit_diff = pd.Series(found, list(contrasts), float).reindex(examples).reset_index(drop=True)
     beats = (logit_diff > 0).astype(float).where(logit_diff.notna())
     return scored.assign(beats_rival=beats, logit_diff=logit_diff)
 

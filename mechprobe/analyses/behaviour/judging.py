@@ -14,7 +14,7 @@ _CLAUSE_END = re.compile(r"[.!?:;](?:\s|$)|[。！？：；]")
 def judge(
     task: Task, example: int, reply: str, offered: Iterable[Sequence[str]]
 ) -> dict[str, float | str]:
-    """A reply's columns in `Accuracy.replies`. `offered` are the answers of the other labels."""
+    """A reply's columns in `Scores.replies`. `offered` are the answers of the other labels."""
     own = task.answers[example] if task.answers else ()
     rival = task.rivals[example] if task.rivals else ()
     reply, subjects = plain(reply), [task.question_of(example), *task.entities_of(example)]

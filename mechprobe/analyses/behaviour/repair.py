@@ -9,7 +9,7 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from mechprobe.analyses.behaviour.accuracy import DEFAULT_NEW_TOKENS, scorable, score
+from mechprobe.analyses.behaviour.accuracy import DEFAULT_NEW_TOKENS, check_scorable, scored_replies
 from mechprobe.arguments import as_indices
 from mechprobe.edits.adapter import Adapter, initial_weights
 from mechprobe.edits.edit import Edit, apply_edits, as_edits, unseen
@@ -24,6 +24,7 @@ from mechprobe.models.loading.load import ModelSource, load_model
 from mechprobe.probes import splits
 from mechprobe.progress import progress_bar
 from mechprobe.prompts.answers import answer_ids
+from mechprobe.prompts.encode import encode
 from mechprobe.tasks.task import Task
 from mechprobe.tasks.twins import effective_groups
 
@@ -86,7 +87,8 @@ def fit_adapter(
     """
     model = load_model(model)
     edits = as_edits(edits, model.cfg)
-    prompts = scorable(task, model.tokenizer, model.cfg, template, DEFAULT_NEW_TOKENS)
+    prompts = encode(task, model.tokenizer, model.cfg, template)
+    check_scorable(prompts, model.cfg, DEFAULT_NEW_TOKENS)
     answers = answer_ids(prompts, model.tokenizer, model.cfg)
     memorised = not task.has_text
     if not memorised and model.tokenizer.eos_token_id is not None:
@@ -123,7 +125,7 @@ def fit_adapter(
     groups = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
     _train(adapter, executor, answers, groups, steps, learning_rate)
     before, after = (
-        float(score(under, test, DEFAULT_NEW_TOKENS).replies.eval("follows * (1 - hedges)").mean())
+        float(scored_replies(under, test, DEFAULT_NEW_TOKENS).eval("follows * (1 - hedges)").mean())
         for under in (executor, executor.under(adapter.bind(executor), adapter.shareable(prompts)))
     )
     training = {
@@ -193,10 +195,10 @@ def _lessons(
     executor: Executor, layer: int, answers: Sequence[Sequence[int]], examples: list[int]
 ) -> list[_Lesson]:
     prompts, lessons = executor.prompts, []
-    replies = [answer[:-1] for answer in answers]
+    appended = {example: answers[example][:-1] for example in examples}
     # With no padding allowed, each example goes alone, since answers differ in length.
     for chosen in [examples] if executor.batching.pad else [[example] for example in examples]:
-        batch = make_batch(prompts, chosen, replies=replies)
+        batch = make_batch(prompts, chosen, appended=appended)
         lengths = torch.tensor([[len(prompts.input_ids[example])] for example in chosen])
         scored = batch.mask & (batch.index >= lengths - 1)
         targets = torch.tensor([token for example in chosen for token in answers[example]])

@@ -8,18 +8,29 @@ from functools import cached_property
 from pathlib import Path
 
 import pandas as pd
+import xarray as xr
 
 from mechprobe.arguments import choose
+from mechprobe.results.measures import Measure
 from mechprobe.stats.intervals import Z_95, interval
 from mechprobe.storage.files import PathLike, write_table
 from mechprobe.storage.formats import REPLIES
 from mechprobe.tasks.task import Task
 
-_SHARES = ("follows", "true", "rival", "beats_rival")
+_SHARES = {
+    "follows": "Gives the answer",
+    "true": "Gives the true answer",
+    "rival": "Gives the rival",
+    "beats_rival": "Answer beats rival",
+}
+MEASURES = {
+    name: Measure(name, "", title, maximum=1, percent=True, subtracts=True)
+    for name, title in _SHARES.items()
+} | {"logit_diff": Measure("logit_diff", "nats", "Logit difference", True, subtracts=True)}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Accuracy:
+class Scores:
     """How a model answered. `float()` gives the share of replies that follow the evidence.
 
     `replies` has a row per scored example. Its `follows` and `true` are 1 where the reply names the
@@ -32,6 +43,7 @@ class Accuracy:
     """
 
     replies: pd.DataFrame
+    result: xr.Dataset | None = None
     _task: Task | None = None
 
     @cached_property
@@ -83,12 +95,12 @@ class Accuracy:
         return f"{heading}\n{table}{self.hedging}"
 
 
-def pooled(scored: Sequence[Accuracy]) -> Accuracy:
+def pooled(scored: Sequence[Scores]) -> Scores:
     """Several tasks' replies as one, whose intervals take the tasks as the sample."""
-    return Accuracy(pd.concat([each.replies for each in scored], ignore_index=True))
+    return Scores(pd.concat([each.replies for each in scored], ignore_index=True))
 
 
-def save_scores(scored: Sequence[Accuracy], folder: Path) -> None:
+def save_scores(scored: Sequence[Scores], folder: Path) -> None:
     """Write `replies.csv`, and `accuracy.csv` with a row per task and label."""
     pooled(scored).save(folder / "replies.csv")
     names = [each.replies["task"].iloc[0] for each in scored]
@@ -100,7 +112,7 @@ def _shares(replies: pd.DataFrame) -> dict[str, float]:
     # Over several tasks, it is the facts that were sampled.
     units = "task" if replies["task"].nunique() > 1 else "group"
     shares: dict[str, float] = {"examples": len(replies)}
-    for name in replies.columns.intersection(_SHARES):
+    for name in replies.columns.intersection(list(_SHARES)):
         scored = replies.dropna(subset=name)
         low, high = _wilson(scored[name], scored[units])
         shares |= {name: float(scored[name].mean()), f"{name}_low": low, f"{name}_high": high}

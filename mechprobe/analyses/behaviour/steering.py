@@ -1,7 +1,9 @@
 """`dose_response`: what steering does to the answer, and to all else, at each strength."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+import dataclasses
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -9,30 +11,40 @@ import xarray as xr
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechprobe.analyses.study import Edits, Scope, Study
+from mechprobe.analyses.study import Edits, Setup, Study
+from mechprobe.analyses.analysis import Analysis, Cost
+from mechprobe.engine.executor import Executor
+from mechprobe.engine.metrics import LogitDiff, last_tokens
+from mechprobe.engine.unembedding import Unembedding
+from mechprobe.results.measures import Measure
 from mechprobe.arguments import as_indices
 from mechprobe.edits.steer import Steer, as_strength
 from mechprobe.engine.batches import make_batch
 from mechprobe.engine.runtime import Runtime
 from mechprobe.errors import MechprobeError
-from mechprobe.locations.positions import format_positions
+from mechprobe.locations.positions import Positions, format_positions
 from mechprobe.models.loading.load import ModelSource, load_model
 from mechprobe.prompts.answers import Contrast, alias_ids, answer_ids, contrast
-from mechprobe.results.schema import versions, with_attributes
+from mechprobe.results.schema import Axis
 from mechprobe.stats.intervals import interval
 from mechprobe.stats.seeds import generator
 from mechprobe.tasks.task import Task
 
 LogProbabilities = Float[Tensor, "batch d_vocab"]
-# From the intact and the steered predictions of some examples to each one's scores.
-_Compare = Callable[[list[int], LogProbabilities, LogProbabilities], Float[Tensor, "batch score"]]
+
+_STRENGTHS = (-2, -1, -0.5, 0, 0.5, 1, 2)
+_CHANGE = Measure("logit_diff", "nats", "Change in logit difference", two_sided=True)
+_DAMAGE = (
+    Measure("kl", "nats", "Damage to other tokens", subtracts=True),
+    Measure("unrelated_kl", "nats", "Damage on unrelated prompts", subtracts=True),
+)
 
 
 def dose_response(
     model: ModelSource,
     task: Task,
     steer: Steer,
-    strengths: Iterable[float] = (-2, -1, -0.5, 0, 0.5, 1, 2),
+    strengths: Iterable[float] = _STRENGTHS,
     *,
     answer: str | int | None = None,
     rival: str | int | None = None,
@@ -73,59 +85,100 @@ def dose_response(
         steer = mp.Steer("resid_post", layers=[12], vector=probe.mean_difference(old, new))
         curve = mp.dose_response(model, task.select(range(6)), steer, answer=new, rival=old)
     """
-    if not isinstance(steer, Steer):
-        raise MechprobeError(f"steer can't be a {type(steer).__name__}. Give a Steer.")
-    listed = strengths if isinstance(strengths, Iterable) else [strengths]
-    levels = sorted({as_strength(level) for level in listed})
-    if not any(levels):
-        raise MechprobeError("strengths has none but 0. Give some, such as [-1, 0, 1].")
-    vectors = [steer.vector, *_random_like(steer.vector, random, seed)]
-    doses = [
-        Steer(steer.site, steer.layers, v, positions=steer.positions, strength=steer.strength * s)
-        for v in vectors
-        for s in levels
-    ]
-    loaded, runtime = load_model(model), Runtime(batch_size, progress=progress)
-    steer.check(loaded.cfg)
+    analysis = DoseResponse(
+        steer=steer,
+        strengths=strengths,
+        answer=answer,
+        rival=rival,
+        random=random,
+        unrelated=unrelated,
+        template=template,
+        drop_unmatched=drop_unmatched,
+        seed=seed,
+    )
+    return analysis(model, task, edits, batch_size, progress=progress)
 
-    def study_of(prompts: Task, scope: Scope) -> Study:
-        study = Study(loaded, scope.matched(prompts, [steer]), edits, scope, runtime)
-        steer.check_prompts(study.prompts)
-        return study
 
-    study = study_of(task, Scope(template=template, drop_unmatched=drop_unmatched))
-    aside = None if unrelated is None else study_of(unrelated, Scope(drop_unmatched=drop_unmatched))
-    contrasts = _contrasts(study, answer, rival)
-    tokens = torch.tensor([(each.first, each.second) for each in contrasts])
+@dataclass(frozen=True, kw_only=True)
+class DoseResponse(Analysis):
+    """`dose_response` as a value, with that function's options."""
 
-    def weigh(examples: list[int], intact: LogProbabilities, steered: LogProbabilities) -> Tensor:
-        pair = tokens[examples].to(intact.device)
-        first, second = (steered.gather(1, pair) - intact.gather(1, pair)).T
-        return torch.stack([first - second, _kl(_merged(intact, pair), _merged(steered, pair))], 1)
+    steer: Steer
+    strengths: Any = _STRENGTHS
+    answer: str | int | None = None
+    rival: str | int | None = None
+    random: int = 5
+    unrelated: Task | None = None
 
-    scores = _steered(study, doses, [each.shared for each in contrasts], weigh)
-    change, damage = scores.unflatten(1, (len(vectors), -1)).unbind(-1)
-    variables = _measure("logit_diff", change, study) | _measure("kl", damage, study)
-    if aside is not None:
-        scores = _steered(aside, doses, [()] * len(aside.task), lambda _, p, q: _kl(p, q)[:, None])
-        variables |= _measure(
-            "unrelated_kl", scores.unflatten(1, (len(vectors), -1))[..., 0], aside
+    maps_cells: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.steer, Steer):
+            raise MechprobeError(f"steer can't be a {type(self.steer).__name__}. Give a Steer.")
+        listed = self.strengths if isinstance(self.strengths, Iterable) else [self.strengths]
+        vars(self).update(strengths=sorted({as_strength(level) for level in listed}))
+        if not any(self.strengths):
+            raise MechprobeError("strengths has none but 0. Give some, such as [-1, 0, 1].")
+        _random_like(self.steer.vector, self.random, self.seed)
+
+    @property
+    def name(self) -> str:
+        return "dose_response"
+
+    def positions_used(self) -> list[Positions]:
+        return [self.steer.positions]
+
+    def check_model(self, cfg: Any) -> None:
+        self.steer.check(cfg)
+
+    def check(self, setup: Setup) -> None:
+        self.steer.check_prompts(setup.prompts)
+        _contrasts(setup, self.answer, self.rival)
+
+    def cost(self, setup: Setup) -> Cost:
+        once = super().cost(setup)
+        return once._replace(tokens=once.tokens * len(self.strengths) * (1 + self.random))
+
+    def run(self, study: Study) -> xr.Dataset:
+        steer, contrasts = self.steer, _contrasts(study, self.answer, self.rival)
+        doses = [
+            Steer(steer.site, steer.layers, v, positions=steer.positions, strength=steer.strength * s)
+            for v in [steer.vector, *_random_like(steer.vector, self.random, self.seed)]
+            for s in self.strengths
+        ]
+        by_vector = (1 + self.random, -1)
+        change, kl = _steered(study, doses, LogitDiff(contrasts)).unflatten(1, by_vector).unbind(-1)
+        damage = {"kl": (kl, study.groups)}
+        if self.unrelated is not None:
+            scope = dataclasses.replace(self, template=None)
+            aside = Study(study.model, self.unrelated, study.edits, scope, study.runtime)
+            steer.check_prompts(aside.prompts)
+            kl = _steered(aside, doses, None).unflatten(1, by_vector)[..., 1]
+            damage["unrelated_kl"] = kl, aside.groups
+
+        values, random = {}, {_CHANGE.name: change[:, 1:].mean(0)}
+        for name, (scores, groups) in damage.items():
+            mean, low, high = interval(scores, groups)
+            values |= {name: mean[0], f"{name}_low": low[0].clamp(min=0), f"{name}_high": high[0]}
+            random[name] = mean[1:]
+        result = self.result(
+            study,
+            _CHANGE,
+            change[:, 0],
+            [Axis("strength", self.strengths)],
+            values=values,
+            measures=_DAMAGE,
+            steer=steer.describe()["name"],
+            positions=format_positions(steer.positions),
+            norm=float(steer.vector.norm()) * abs(steer.strength),
+            answer="" if self.answer is None else str(self.answer),
+            rival="" if self.rival is None else str(self.rival),
+            notes=_cancelling(contrasts),
         )
-    variables["pointwise"] = (("example", "strength"), change[:, 0].numpy())
-    coords = {"strength": levels, "random": range(len(vectors) - 1), "example": range(len(change))}
-    about = study.attributes()
-    own = {
-        "analysis": "dose_response",
-        "steer": steer.describe()["name"],
-        "positions": format_positions(steer.positions),
-        "norm": float(steer.vector.norm()) * abs(steer.strength),
-        "answer": "" if answer is None else str(answer),
-        "rival": "" if rival is None else str(rival),
-        "notes": _cancelling(contrasts),
-        "seed": seed,
-        "versions": versions(),
-    }
-    return with_attributes(xr.Dataset(variables, coords), **about | own)
+        dims = ("random", "strength")
+        result = result.assign({f"random_{name}": (dims, v.numpy()) for name, v in random.items()})
+        return result.assign_coords(random=range(self.random))
 
 
 def _random_like(
@@ -139,7 +192,7 @@ def _random_like(
     return (drawn * vector.norm() / drawn.norm(dim=1, keepdim=True)).float()
 
 
-def _contrasts(study: Study, answer: str | int | None, rival: str | int | None) -> list[Contrast]:
+def _contrasts(study: Setup, answer: str | int | None, rival: str | int | None) -> list[Contrast]:
     """Where each example's answer and rival part."""
     task, using = study.task, (study.tokenizer, study.cfg)
 
@@ -180,31 +233,35 @@ def _cancelling(contrasts: Sequence[Contrast]) -> list[str]:
 
 @torch.no_grad()
 def _steered(
-    study: Study, doses: Sequence[Steer], replies: Sequence[Sequence[int]], compare: _Compare
-) -> Float[Tensor, "example dose score"]:
-    """Compare each dose's next token, after the `replies`, with the intact model's."""
-    intact = study.executor
+    study: Study, doses: Sequence[Steer], metric: LogitDiff | None
+) -> Float[Tensor, "example dose 2"]:
+    """Each dose's change in the metric, if there is one, and the divergence of its next token."""
+    intact, head = study.executor, Unembedding(study.executor)
     steered = [intact.under(dose.bind(intact)) if dose.strength else None for dose in doses]
     # The layers before the first that is steered run once for all doses.
     first = min(doses[0].layers or [0]) * (study.cfg.positional_embedding_type != "shortformer")
-    scores: dict[int, Tensor] = {}
+    stacked = torch.zeros(len(study.task), len(doses), 2, dtype=torch.float64)
+    appended = dict(enumerate(metric.appended)) if metric else {}
 
     def work(examples: list[int]) -> None:
-        batch = make_batch(study.prompts, examples, replies=replies)
+        batch, rows = make_batch(study.prompts, examples, appended=appended), torch.tensor(examples)
         entering = (first, intact.run(batch, stop=first)) if first else None
 
-        def predict(executor: Any) -> LogProbabilities:
+        def predict(executor: Executor) -> tuple[Tensor | int, LogProbabilities]:
             stream = executor.run(batch, entering=entering)
-            return executor.logits(stream, batch, batch.last).cpu().double().log_softmax(-1)
+            log_p = executor.logits(stream, batch, batch.last).cpu().double().log_softmax(-1)
+            if metric is None:
+                return 0, log_p
+            score = metric(head, last_tokens(stream, batch, metric.width), batch, rows)
+            return score, _merged(log_p, metric.tokens[rows])
 
-        usual = predict(intact)
-        found = [compare(examples, usual, predict(each) if each else usual) for each in steered]
-        scores.update(zip(examples, torch.stack(found, 1), strict=True))
+        before, usual = predict(intact)
+        for dose, executor in enumerate(steered):
+            after, log_p = predict(executor) if executor else (before, usual)
+            stacked[rows, dose, 0] = torch.as_tensor(after - before).double()
+            stacked[rows, dose, 1] = (usual.exp() * (usual - log_p)).sum(1).clamp(min=0)
 
-    # A pass for each length of reply, since some edits are never shown padding.
-    for length in sorted(set(map(len, replies))):
-        intact.each_batch("Steering", work, (i for i, r in enumerate(replies) if len(r) == length))
-    stacked = torch.stack([scores[example] for example in range(len(replies))])
+    intact.each_batch("Steering", work, appended=appended)
     for example, dose, _ in (~stacked.isfinite()).nonzero()[:1].tolist():
         raise MechprobeError(
             f"{study.task.where(example)}: the logits are not finite at a strength of "
@@ -217,21 +274,3 @@ def _merged(log_p: LogProbabilities, pair: Int[Tensor, "batch 2"]) -> LogProbabi
     """The two tokens share their probability evenly, so that a move between them costs nothing."""
     half = log_p.gather(1, pair).logsumexp(1, keepdim=True) - np.log(2)
     return log_p.scatter(1, pair, half.expand_as(pair))
-
-
-def _kl(intact: LogProbabilities, steered: LogProbabilities) -> Float[Tensor, " batch"]:
-    return (intact.exp() * (intact - steered)).sum(1).clamp(min=0)
-
-
-def _measure(
-    name: str, scores: Float[Tensor, "example vector strength"], study: Study
-) -> dict[str, Any]:
-    """The mean and its interval for the first vector, and the means for the random ones."""
-    mean, low, high = interval(scores, study.groups)
-    prefix = "" if name == "logit_diff" else f"{name}_"
-    return {
-        name: ("strength", mean[0].numpy()),
-        f"{prefix}low": ("strength", (low.clamp(min=0) if prefix else low)[0].numpy()),
-        f"{prefix}high": ("strength", high[0].numpy()),
-        f"random_{name}": (("random", "strength"), mean[1:].numpy()),
-    }

@@ -60,7 +60,7 @@ class AccuracySummary(Summary):
 
     def tables(self) -> dict[str, tuple[pd.DataFrame, Format]]:
         scores = self.result.isel(subset=slice(1, None)) if self.result.subset.size > 1 else self.result
-        names = [name for name in self.result.attrs["table"].split()]
+        names = self.result.attrs["table"].split()
         score = self.score.name
         source = {f"{score}_low": "low", f"{score}_high": "high"}
         table = pd.DataFrame(

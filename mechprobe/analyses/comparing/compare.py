@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,18 +12,16 @@ import xarray as xr
 
 from mechprobe.arguments import format_indices
 from mechprobe.errors import MechprobeError
-from mechprobe.probes.protocols import stored_estimator
-from mechprobe.results.reading import cell_axes, check_result, edit_names, is_difference, scores, unit_of
-from mechprobe.results.cells import last_index, metric_of
-from mechprobe.results.schema import NAMED_ROLES, attribute, build_result
+from mechprobe.results.cells import last_index
+from mechprobe.results.measures import Measure
+from mechprobe.results.reading import cell_axes, check_result, edit_names, is_difference, measure_of, score_of, scores, unit_of
+from mechprobe.results.schema import NAMED_ROLES, Axis, attribute, build_result
 from mechprobe.stats.groups import encode
 from mechprobe.stats.intervals import Z_95, PerCell, interval
 from mechprobe.stats.whole_map import whole_map_p
 
-# Measures whose difference means something, besides the metric.
-_SUBTRACTED = ("accuracy", "auroc", "r2", "share")
 # Attributes that speak of one side's findings.
-_NOT_SHARED = ("erasure", "headline", "notes")
+_NOT_SHARED = ("edited", "erasure", "headline", "notes")
 _IDENTIFYING = {"label": "labels", "truth": "targets", "donor": "donors", "recipient": "recipients"}
 
 
@@ -47,58 +46,53 @@ def compare(a: xr.Dataset, b: xr.Dataset) -> xr.Dataset:
     a, b = _same_cells(_scored(a), _scored(b))
     warnings = _check_examples(a, b)
 
-    unit, axes, metric = unit_of(a), cell_axes(a), metric_of(a)
+    unit, axes, score = unit_of(a), cell_axes(a), score_of(a)
     first, second = (r.pointwise.transpose(unit, *axes).values for r in (a, b))
     pointwise, groups = torch.from_numpy(first - second), a.group.values.tolist()
     mean, _, high = interval(pointwise, groups)
     margin, t = high - mean, None
-    if any(_estimator(result).startswith("calibrated") for result in (a, b)):
+    if any(result.attrs.get("estimator", "").startswith("calibrated") for result in (a, b)):
         units = _count_units(zip(groups, a.label.values, strict=True))
         margin = _with_training_noise(margin, units) * pointwise.nan_to_num(0).any(0)
         t = (Z_95 * mean / margin).nan_to_num(0)
     p_value = whole_map_p(pointwise, groups, int(a.attrs.get("seed", 0)), two_sided=True, t=t)
-    measures: dict[str, Any] = {
-        metric.name: mean,
+    others = [measure_of(a, str(name)) for name in a if name in b and name != score.name]
+    others = [m for m in others if m.subtracts and set(axes) <= set(a[m.name].dims)]
+    values: dict[str, Any] = {
+        score.name: mean,
         "low": mean - margin,
         "high": mean + margin,
         "p_value": p_value.where(~mean.isnan(), mean),
         "a": scores(a).values,
         "b": scores(b).values,
     } | {
-        name: a[name].transpose(*axes, ...).values - b[name].transpose(*axes, ...).values
-        for name in _SUBTRACTED
-        if name in a and name in b
+        m.name: a[m.name].transpose(*axes, ...).values - b[m.name].transpose(*axes, ...).values
+        for m in others
     }
-    noted = [
-        warning for r in (a, b) if "warnings" in r.attrs for warning in attribute(r, "warnings")
-    ]
+    warnings += [warning for result in (a, b) for warning in attribute(result, "warnings")]
     return build_result(
-        measures,
+        replace(Measure(**attribute(a, "metric")), two_sided=True, centre=0),
+        values,
         pointwise.numpy(),
-        sites=a.site.values.tolist(),
-        layers=a.layer.values.tolist(),
-        positions=a.position.values.tolist(),
-        tokens=a.token.values.tolist(),
-        roles=a.role.values.tolist(),
-        heads=a["head"].values.tolist() if "head" in axes else None,
-        metric=metric,
-        unit=unit,
-        labels=a.label.values.tolist() if any(a.label.values) else [],
+        _axis(a, unit),
+        [_axis(a, axis) for axis in axes],
+        _attributes(a, b) | {"warnings": list(dict.fromkeys(warnings))},
+        measures=others,
         targets=_targets(a),
-        groups=groups,
-        rows=a.row.values.tolist(),
-        excerpts=a.excerpt.values.tolist(),
-        attributes=_attributes(a, b) | {"warnings": list(dict.fromkeys([*warnings, *noted]))},
-    ).assign_coords({n: (unit, a[n].values) for n in (unit, "donor", "recipient") if n in a.coords})
+    )
+
+
+def _axis(result: xr.Dataset, name: str) -> Axis:
+    along = {str(n): c.values.tolist() for n, c in result.coords.items() if c.dims == (name,)}
+    return Axis(name, along.pop(name), result[name].attrs.get("long_name", ""), along)
 
 
 def _attributes(a: xr.Dataset, b: xr.Dataset) -> dict[str, Any]:
     """Those that both share, and what the difference is of."""
     keys = [k for k in a.attrs if k not in _NOT_SHARED and str(a.attrs[k]) == str(b.attrs.get(k))]
     own = {key: attribute(a, key) for key in keys}
-    if _estimator(a) and _estimator(b):
-        protocol = own.get("protocol", _estimator(a))
-        own |= {"protocol": protocol, "estimator": _estimator(a)}
+    if "estimator" in own:
+        own.setdefault("protocol", own["estimator"])
     last = next((index for index in map(last_index, (a, b)) if index is not None), None)
     return own | {
         "kind": "difference",
@@ -126,11 +120,6 @@ def _with_training_noise(margin: PerCell, units: float) -> PerCell:
     return (2 * margin.square() + (Z_95 * mistake) ** 2).sqrt()
 
 
-def _estimator(result: xr.Dataset) -> str:
-    """Empty for an analysis that fits no probe."""
-    return stored_estimator(result.attrs) if result.attrs.get("protocol") else ""
-
-
 def _targets(result: xr.Dataset) -> dict[str, list[float]]:
     if "truth" not in result.coords:
         return {}
@@ -141,21 +130,19 @@ def _targets(result: xr.Dataset) -> dict[str, list[float]]:
 def _check_methods(a: xr.Dataset, b: xr.Dataset) -> None:
     if is_difference(a) or is_difference(b):
         raise _refusal("one is already a difference", "Give two results of one analysis")
-    kinds = [f"{metric_of(r).title} by {unit_of(r)}" for r in (a, b)]
+    kinds = [f"{score_of(r).title} by {unit_of(r)}" for r in (a, b)]
     if kinds[0] != kinds[1]:
         raise _refusal(f"their metrics differ ({' and '.join(kinds)})", "Run one analysis on both")
-    estimators = [_estimator(a), _estimator(b)]
-    if not all(estimators):
-        return
-    if sorted(estimators) == ["calibrated-1", "calibrated-2"]:
-        raise _refusal(
-            f"their estimators differ ({' and '.join(estimators)})",
-            'Probe the older one again, or the newer one with protocol="calibrated-1"',
-        )
-    for name, values in (("protocol", estimators), ("seed", [r.attrs.get("seed") for r in (a, b)])):
-        if values[0] != values[1]:
-            both = f"{a.attrs.get(name)} and {b.attrs.get(name)}"
-            raise _refusal(f"their {name}s differ ({both})", f"Probe both with one {name}")
+    if cell_axes(a) != cell_axes(b):
+        both = " against ".join(", ".join(cell_axes(result)) for result in (a, b))
+        raise _refusal(f"their axes differ ({both})", "Run both on the same sites")
+    if not all("estimator" in result.attrs for result in (a, b)):
+        return  # Only a probe's scores depend on the seed, through its folds.
+    for name in ("protocol", "estimator", "seed"):
+        if (first := a.attrs.get(name)) != (second := b.attrs.get(name)):
+            raise _refusal(
+                f"their {name}s differ ({first} and {second})", f"Probe both with one {name}"
+            )
 
 
 def _refusal(reason: str, remedy: str) -> MechprobeError:
@@ -167,18 +154,26 @@ def _scored(result: xr.Dataset) -> xr.Dataset:
 
 
 def _same_cells(a: xr.Dataset, b: xr.Dataset) -> tuple[xr.Dataset, xr.Dataset]:
-    axes = [axis for axis in ("site", "layer", "head", "target") if axis in (*a.dims, *b.dims)]
-    if "head" not in (*cell_axes(a), *cell_axes(b)):
-        axes = [axis for axis in axes if axis != "head"]  # Stored attention has heads too.
+    axes = [axis for axis in cell_axes(a) if axis != "position"]
+    axes += ["target"] if "target" in (*a.dims, *b.dims) else []
     for axis in axes:
         both: list[list[Any]] = [r[axis].values.tolist() if axis in r.dims else [] for r in (a, b)]
-        write = ", ".join if axis in ("site", "target") else format_indices
         if sorted(both[0]) != sorted(both[1]):
-            first, second = (write(values) or "none" for values in both)
+            first, second = (_listed(steps) or "none" for steps in both)
             raise _refusal(
                 f"their {axis}s differ ({first} against {second})",
                 f"If those in common do line up, pick them with result.sel({axis}=[...])",
             )
+    b = b.sel({axis: a[axis].values for axis in axes})
+    return _same_positions(a, b) if "position" in cell_axes(a) else (a, b)
+
+
+def _listed(steps: list[Any]) -> str:
+    whole = all(isinstance(step, int) for step in steps)
+    return format_indices(steps) if whole else ", ".join(map(str, steps))
+
+
+def _same_positions(a: xr.Dataset, b: xr.Dataset) -> tuple[xr.Dataset, xr.Dataset]:
     if set(a.role.values) <= set(NAMED_ROLES) and sorted(_words(a)) == sorted(_words(b)):
         b = b.isel(position=[_words(b).index(word) for word in _words(a)])
     if _words(a) != _words(b):
@@ -190,7 +185,7 @@ def _same_cells(a: xr.Dataset, b: xr.Dataset) -> tuple[xr.Dataset, xr.Dataset]:
             f"their tokens differ ({_words(a)} against {_words(b)})",
             "To compare the last token alone, pick it with result.isel(position=[-1])",
         )
-    return a, b.sel({axis: a[axis].values for axis in axes})
+    return a, b
 
 
 def _words(result: xr.Dataset) -> list[str]:
@@ -228,10 +223,10 @@ def _check_examples(a: xr.Dataset, b: xr.Dataset) -> list[str]:
 def _side(result: xr.Dataset, other: xr.Dataset) -> str:
     """What sets a result apart from the other."""
     parts = [
-        result.attrs[key] for key in ("task", "model") if result.attrs[key] != other.attrs[key]
+        result.attrs[key] for key in ("task", "model", "revision", "steer") if result.attrs.get(key) not in (None, other.attrs.get(key))
     ]
     if result.attrs.get("edits", "[]") != other.attrs.get("edits", "[]"):
         parts += edit_names(result) or ["intact"]
-    if (analysis := result.attrs.get("analysis", "probe")) != other.attrs.get("analysis", "probe"):
+    if (analysis := result.attrs["analysis"]) != other.attrs["analysis"]:
         parts.append(analysis)
     return ", ".join(parts)

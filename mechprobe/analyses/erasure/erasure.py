@@ -7,13 +7,23 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
+import xarray as xr
 from jaxtyping import Float
 from torch import Tensor
 
+from mechprobe.analyses.analysis import Analysis
+from mechprobe.analyses.study import Edits, Setup, Study
+from mechprobe.edits.edit import held_out
+from mechprobe.locations.positions import LAST, Positions
+from mechprobe.models.loading.load import ModelSource
+from mechprobe.prompts.positions import locate
+from mechprobe.results.measures import Measure
+from mechprobe.results.schema import Axis, label_bits
+from mechprobe.tasks.task import Task
 from mechprobe.edits.erase import Erase
 from mechprobe.edits.leace import Amounts, Eraser, erasing, fit_erasers, split_point
 from mechprobe.edits.selection import Selection
@@ -34,14 +44,101 @@ _DEFAULT_LAYERS = 6
 
 _Answer = tuple[int, ...]
 
+USED = Measure("used", "", "Fall in log2-probability, beyond the placebo's")
+_MEASURES = (
+    Measure("encoded", "bits", "Held at the last token", decimals=2),
+    Measure("bits_left", "bits", "Left after erasure", decimals=2),
+    Measure("effect", "", "Fall in log2-probability under erasure"),
+    Measure("placebo_effect", "", "Fall in log2-probability under the placebo"),
+)
 
-@dataclass(frozen=True)
-class Usage:
-    """The arguments of `results.schema.with_usage`."""
 
-    layers: list[int]
-    measures: dict[str, np.ndarray]
-    erasure: dict[str, Any]
+def erasure(
+    model: ModelSource,
+    task: Task,
+    erase: Erase,
+    *,
+    edits: Edits = (),
+    template: str | None = None,
+    drop_unmatched: bool = False,
+    seed: int = 0,
+    batch_size: int | None = None,
+    progress: bool = False,
+) -> xr.Dataset:
+    """Erase the label at each of `erase`'s layers in turn, and measure the harm to the answer.
+
+    With no layers, six are tried. `seed` fixes the placebo. The other options are as in `capture`.
+
+    Returns:
+        By `erased_layer`: `effect` and `placebo_effect`, the falls in the right answer's
+        log2-probability, and `used`, their difference. `encoded` and `bits_left` are a probe's bits
+        at the last token, before and after erasure.
+
+    Raises:
+        MechprobeError: The labels don't each have one answer of their own.
+
+    Example:
+        mp.erasure(model, task, mp.Erase(layers=[12], positions="last")).used
+    """
+    analysis = Erasure(erase=erase, template=template, drop_unmatched=drop_unmatched, seed=seed)
+    return analysis(model, task, edits, batch_size, progress=progress)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Erasure(Analysis):
+    """`erasure` as a value, with that function's options."""
+
+    erase: Erase
+
+    maps_cells: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.erase, Erase):
+            raise MechprobeError(f"erase can't be {self.erase!r}. Give an Erase.")
+
+    def positions_used(self) -> list[Positions]:
+        return [self.erase.positions]
+
+    def check_model(self, cfg: Any) -> None:
+        self.erase.check(cfg)
+
+    def check(self, setup: Setup) -> None:
+        self.erase.check_prompts(setup.prompts)
+        rival_answers(setup.prompts, setup.tokenizer, setup.cfg)
+
+    def run(self, study: Study) -> xr.Dataset:
+        task, erase, depth = study.task, self.erase, study.cfg.n_layers
+        spread = np.linspace(0, depth - 1, _DEFAULT_LAYERS).round().astype(int).tolist()
+        layers, test = list(erase.layers or dict.fromkeys(spread)), held_out(task, [*study.edits, erase])
+        log2, states = _erased(study.executor, erase, layers, test, self.seed)
+        intact, erased, placebo = log2.unbind(1)
+        used = torch.full((len(task), len(layers)), torch.nan, dtype=torch.float64)
+        used[test] = placebo - erased
+        groups = study.groups and [study.groups[example] for example in test]
+        read = v_information(states, task.select(test).labels, groups=groups, seed=self.seed)
+        values = {
+            "encoded": read.bits[0],
+            "encoded_low": read.low[0],
+            "encoded_high": read.high[0],
+            "bits_left": read.bits[1],
+            "effect": (intact - erased).mean(0),
+            "placebo_effect": (intact - placebo).mean(0),
+        }
+        ends = study.under([erase]).at_positions(locate(study.prompts, LAST))["edited"]
+        about = {key: getattr(erase, key) for key in ("site", "positions", "onward", "seed")}
+        about |= {"n_layers": depth, "held_out": len(test), "intact": float(intact.mean())}
+        return self.result(
+            study,
+            USED,
+            used,
+            [Axis("erased_layer", layers)],
+            values=values,
+            measures=_MEASURES,
+            erasure=about | {"reaches_last": bool(ends[0])},
+            max_bits=label_bits(task.labels),
+            warnings=list(erase.warnings(study.model, task)),
+        )
 
 
 def rival_answers(prompts: Prompts, tokenizer: Any, cfg: Any) -> tuple[list[_Answer], list[int]]:
@@ -71,12 +168,16 @@ def rival_answers(prompts: Prompts, tokenizer: Any, cfg: Any) -> tuple[list[_Ans
 
 
 @torch.no_grad()
-def measure_usage(executor: Executor, erase: Erase, test: Sequence[int], seed: int) -> Usage:
-    """Erase at each of `erase`'s layers in turn, and score the `test` examples."""
+def _erased(
+    executor: Executor, erase: Erase, layers: list[int], test: list[int], seed: int
+) -> tuple[Float[Tensor, "example 3 layer"], Float[Tensor, "example 2 layer d_model"]]:
+    """What erasing each of these layers does to the `test` examples.
+
+    It gives the right answer's log2-probability when intact, erased and under the placebo; and the
+    last token's activation before and after erasure.
+    """
     task, depth = executor.prompts.task, executor.model.cfg.n_layers
     rivals, right = rival_answers(executor.prompts, executor.model.tokenizer, executor.model.cfg)
-    spread = np.linspace(0, depth - 1, _DEFAULT_LAYERS).round().astype(int).tolist()
-    layers = list(erase.layers or dict.fromkeys(spread))
     chains = [range(layer, depth if erase.onward else layer + 1) for layer in layers]
     fitted = fit_erasers(
         executor, erase.site, chains, erase.positions, sorted(erase.fitted_on(task))
@@ -84,7 +185,6 @@ def measure_usage(executor: Executor, erase: Erase, test: Sequence[int], seed: i
     placebos = [{n: _turned(e, seed, n) for n, e in erasers.items()} for erasers in fitted]
     signs = torch.from_numpy(generator(seed, "placebo signs").choice([-1.0, 1.0], len(task)))
 
-    # Intact, erased and placebo; then the last token before and after erasure.
     scores = torch.zeros(len(task), 3, len(layers), len(rivals), dtype=torch.float64)
     states = torch.zeros(len(task), 2, len(layers), executor.model.cfg.d_model)
 
@@ -103,26 +203,8 @@ def measure_usage(executor: Executor, erase: Erase, test: Sequence[int], seed: i
     executor.each_batch("Erasing", work, test, scale=2)
     if not scores.isfinite().all():
         raise MechprobeError("Under erasure the logits are not finite. Set a wider dtype.")
-    held, rows, groups = task.select(test), list(test), effective_groups(task)[0]
-    groups = groups and [groups[example] for example in rows]
-    log2 = scores.log_softmax(-1)[rows, ..., [right[example] for example in rows]] / math.log(2)
-    intact, erased, placebo = log2.unbind(1)
-    used, used_low, used_high = interval(placebo - erased, groups)
-    read = v_information(states[rows], held.labels, groups=groups, seed=seed)
-    measures = {
-        "encoded": read.bits[0],
-        "encoded_low": read.low[0],
-        "encoded_high": read.high[0],
-        "bits_left": read.bits[1],
-        "effect": (intact - erased).mean(0),
-        "placebo_effect": (intact - placebo).mean(0),
-        "used": used,
-        "used_low": used_low,
-        "used_high": used_high,
-    }
-    erasure = {key: getattr(erase, key) for key in ("site", "positions", "onward", "seed")}
-    erasure |= {"n_layers": depth, "held_out": len(rows), "intact": float(intact.mean())}
-    return Usage(layers, {name: values.numpy() for name, values in measures.items()}, erasure)
+    log2 = scores.log_softmax(-1)[test, ..., [right[example] for example in test]] / math.log(2)
+    return log2, states[test]
 
 
 def _turned(eraser: Eraser, seed: int, layer: int) -> Eraser:

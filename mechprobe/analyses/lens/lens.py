@@ -13,17 +13,18 @@ from mechprobe.analyses.lens.reading import LensReading, Wanted
 from mechprobe.analyses.patching.pairs import never_part
 from mechprobe.analyses.patching.recording import STREAM
 from mechprobe.analyses.study import Edits, Setup, Study
+from mechprobe.engine.metrics import LogitDiff
 from mechprobe.engine.runtime import DEFAULT_MEMORY_GB, Runtime
 from mechprobe.errors import MechprobeError
-from mechprobe.locations.cells import Cells
+from mechprobe.locations.cells import LayersLike, SitesLike
 from mechprobe.locations.positions import LAST, PositionsLike
 from mechprobe.models.loading.load import ModelSource, load_model
 from mechprobe.prompts.answers import alias_ids, answer_ids, contrast
-from mechprobe.results.metric import Metric
+from mechprobe.results.measures import Measure
 from mechprobe.results.schema import with_attributes
 from mechprobe.tasks.task import Task
 
-LOGIT_DIFF = Metric(
+LOGIT_DIFF = Measure(
     "logit_diff",
     "nats",
     "Logit difference",
@@ -31,14 +32,14 @@ LOGIT_DIFF = Metric(
     definition="The answer's logit less its rival's. For resid_post it is what the model would say "
     "if it stopped there. For any other site it is what that adds directly to the final logits.",
 )
-LOG_PROB = Metric(
+LOG_PROB = Measure(
     "log_prob",
     "nats",
     "Log-probability of the answer",
     maximum=0,
     definition="The log-probability of the answer's first token, if the model stopped there.",
 )
-LOGIT = Metric(
+LOGIT = Measure(
     "logit",
     "nats",
     "Direct contribution to the answer",
@@ -87,19 +88,17 @@ def lens(
     Example:
         mp.lens(model, task).log_prob
     """
-    cells, runtime = Cells(sites, layers, positions), Runtime(batch_size, memory_gb, progress)
-    analysis = Lens(cells=cells, template=template, drop_unmatched=drop_unmatched, seed=seed)
-    return analysis.on(Study(load_model(model), task, edits, analysis, runtime))
+    analysis = Lens(sites, layers, positions, template=template, drop_unmatched=drop_unmatched, seed=seed)
+    return analysis(model, task, edits, batch_size, memory_gb, progress)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Lens(Analysis):
-    """The options of `lens`."""
+    """`lens` as a value, with that function's options."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        asked = self.cells
-        vars(self).update(cells=Cells(asked.sites or STREAM, asked.layers, asked.positions or LAST))
+        vars(self).update(sites=self.sites or (STREAM,), positions=self.positions or LAST)
 
     def check(self, setup: Setup) -> None:
         super().check(setup)
@@ -108,8 +107,8 @@ class Lens(Analysis):
     def run(self, study: Study) -> xr.Dataset:
         wanted = _wanted(study)
         read = LensReading(study, wanted)
-        metric = LOGIT_DIFF if wanted.has_rivals else LOG_PROB if read.ranks is not None else LOGIT
-        result = study.result(metric, read.scores, self.name, self.seed)
+        score = LOGIT_DIFF if wanted.metric else LOG_PROB if read.ranks is not None else LOGIT
+        result = self.result(study, score, read.scores, notes=_notes(study, wanted, read))
         by_position = ("example", "position")
         result["total"] = by_position, read.total.double().numpy()
         if read.ranks is None:
@@ -119,7 +118,6 @@ class Lens(Analysis):
             result["p_value"] = result.p_value * np.nan  # Zero is no chance level here.
             result["rank"] = result.low.dims, np.median(read.ranks.double().numpy(), 0)
             result["pointwise_rank"] = result.pointwise.dims, read.ranks.int().numpy()
-        result = with_attributes(result, notes=_notes(study, wanted, read))
         return with_patterns(result, study, study.located, range(len(study.task)))
 
 
@@ -149,15 +147,15 @@ def _wanted(setup: Setup) -> Wanted:
     if bad := [example for example, each in enumerate(contrasts) if each is None]:
         reason = never_part(setup, answers[bad[0]], rivals[bad[0]])
         raise MechprobeError(f"{task.where_all(bad)}: {reason}")
-    found = list(filter(None, contrasts))
-    return Wanted([each.shared for each in found], torch.tensor([each[1:] for each in found]))
+    metric = LogitDiff(list(filter(None, contrasts)))
+    return Wanted(metric.appended, metric.tokens, metric)
 
 
 def _notes(study: Study, wanted: Wanted, read: LensReading) -> list[str]:
     notes = []
     if later := sum(map(bool, wanted.shared)):
         what = (
-            "the answer and its rival begin alike" if wanted.has_rivals else "a space comes first"
+            "the answer and its rival begin alike" if wanted.metric else "a space comes first"
         )
         notes.append(
             f"In {later:,} of {len(study.task):,} examples {what}. That token is appended, and "
@@ -165,8 +163,8 @@ def _notes(study: Study, wanted: Wanted, read: LensReading) -> list[str]:
         )
     if read.scores.isnan().any():
         notes.append(
-            "Heads have no score where an edit changes their layer's attn_out, since they no "
-            "longer add up to it."
+            "Heads and neurons have no score where an edit changes the output that they would add "
+            "up to."
         )
     if study.sites != [STREAM] and study.model.caps_logits:
         notes.append("This model caps its logits. Contributions add up to the logits before that.")

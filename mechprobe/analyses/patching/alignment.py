@@ -1,4 +1,4 @@
-"""The plan of a patching map: each pair's tokens at each position, and the work. No weights."""
+"""Lining up each pair's tokens at each position, and counting the work. It needs no weights."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,6 +11,7 @@ from mechprobe.analyses.patching.pairs import Pairs
 from mechprobe.analyses.patching.recording import STREAM, Text, needs_whole_passes, recorded_bytes
 from mechprobe.analyses.patching.swaps import Swaps
 from mechprobe.analyses.study import Setup
+from mechprobe.engine.metrics import Metric
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.positions import ALL, Positions, each_position, format_positions
 from mechprobe.prompts.positions import Located, locate
@@ -20,7 +21,7 @@ Numbers = Int[Tensor, " number"]
 Together = bool | Mapping[str, Positions]
 
 
-class Plan:
+class Alignment:
     """Cells go by their number in the flattened map.
 
     A position is made of *stretches* of tokens: one, or with `together` several. `starts` and
@@ -28,27 +29,25 @@ class Plan:
     pair that is left out of its position.
     """
 
-    def __init__(self, setup: Setup, pairs: Pairs, together: Together) -> None:
-        self.setup, self.pairs = setup, pairs
+    def __init__(self, setup: Setup, pairs: Pairs, metric: Metric, together: Together) -> None:
+        self.setup, self.pairs, self.metric = setup, pairs, metric
         self.located, ranges = _located(setup, together)
-        axes = (setup.sites, setup.layers, self.located.numbers, setup.heads)
-        self.shape = tuple(len(axis) for axis in axes if axis is not None)
+        self.axes = setup.axes(self.located)
+        self.shape = tuple(len(axis.steps) for axis in self.axes)
         self.size = math.prod(self.shape)
         own, donated = ranges[pairs.recipients], ranges[pairs.donors]
         self.starts, self.sources, widths = own[..., 0], donated[..., 0], own.diff()[..., 0]
-        self.aligned: Bool[Tensor, "pair position"] = (widths == donated.diff()[..., 0]).all(2)
-        self.widths: Int[Tensor, "pair position stretch"] = widths * self.aligned[..., None]
-        if not self.aligned.any():
+        self.equal_width: Bool[Tensor, "pair position"] = (widths == donated.diff()[..., 0]).all(2)
+        self.widths: Int[Tensor, "pair position stretch"] = widths * self.equal_width[..., None]
+        if not self.equal_width.any():
             raise MechprobeError(
                 f'Task "{setup.task.name}": in no pair do both prompts have as many tokens at '
                 f"{format_positions(setup.positions)}, so there is nothing to patch. Choose one "
                 "token, such as a span's :last or the prompt's last."
             )
-        shared = [each.shared for each in pairs.contrasts]
-        self.donors = list(map(Text, pairs.donors, shared))
-        self.recipients = list(map(Text, pairs.recipients, shared))
-        self.rivals = torch.tensor([(each.first, each.second) for each in pairs.contrasts])
-        lengths, more = torch.tensor(setup.prompts.lengths), torch.tensor(list(map(len, shared)))
+        self.donors = list(map(Text, pairs.donors, metric.appended))
+        self.recipients = list(map(Text, pairs.recipients, metric.appended))
+        lengths, more = torch.tensor(setup.prompts.lengths), torch.tensor(list(map(len, metric.appended)))
         self.lengths = lengths[pairs.recipients] + more
         self.donor_lengths = lengths[pairs.donors] + more
         ids = setup.prompts.input_ids
@@ -61,26 +60,28 @@ class Plan:
         self.whole = needs_whole_passes(setup.cfg, all(e.accepts_padding for e in setup.edits))
 
     def unravel(self, cells: Numbers) -> tuple[Numbers, ...]:
-        """Each cell's site and position by their places in the map, and its layer and head."""
-        site, layer, position, head = torch.unravel_index(cells, (*self.shape, 1)[:4])
-        return site, torch.tensor(self.setup.layers)[layer], position, head
+        """Each cell's site and position by their places in the map, and its layer and part."""
+        site, layer, position, part = torch.unravel_index(cells, (*self.shape, 1)[:4])
+        return site, torch.tensor(self.setup.layers)[layer], position, part
 
     def swaps(self, pairs: Numbers, cells: Numbers, donors: Numbers) -> Swaps:
         """What patching each cell in each pair replaces. Rows run through the cells first."""
-        site, layer, position, head = self.unravel(cells)
+        site, layer, position, part = self.unravel(cells)
         widths = self.widths[pairs][:, position].flatten()
         owner = torch.repeat_interleave(widths)
         step = torch.arange(len(owner)) - (widths.cumsum(0) - widths)[owner]
-        place, cell, part = torch.unravel_index(
+        place, cell, piece = torch.unravel_index(
             owner, (len(pairs), len(cells), self.widths.shape[2])
         )
         pair = pairs[place]
-        stretch = pair, position[cell], part
+        stretch = pair, position[cell], piece
         return Swaps(
             row=place * len(cells) + cell,
+            pair=pair,
+            cell=cells[cell],
             site=site[cell],
             layer=layer[cell],
-            head=head[cell],
+            part=part[cell],
             token=self.starts[stretch] + step - self.lengths[pair],
             donor=donors[place],
             source=self.sources[stretch] + step - self.donor_lengths[pair],
@@ -127,18 +128,18 @@ class Plan:
     def recorded_tokens(self, pairs: slice) -> int:
         """The tokens in those texts."""
         ids = self.setup.prompts.input_ids
-        return sum(len(ids[example]) + len(shared) for example, shared in self.texts(pairs))
+        return sum(len(ids[example]) + len(more) for example, more in self.texts(pairs))
 
     @property
     def text_bytes(self) -> int:
         """At most what the recording of one text takes."""
         longest = int(max(self.lengths.max(), self.donor_lengths.max()))
-        sites, layers = self.shape[:2]
+        sites, layers = self.setup.sites, self.shape[1]
         return recorded_bytes(self.setup.cfg, sites, layers, longest, int(self.windows.max()))
 
     def notes(self) -> list[str]:
         """What the reader must know of the pairs."""
-        left = zip(self.located.tokens, (~self.aligned).sum(0).tolist(), strict=True)
+        left = zip(self.located.tokens, (~self.equal_width).sum(0).tolist(), strict=True)
         counts = ", ".join(f'{count:,} at "{token}"' for token, count in left if count)
         note = (
             f"Of {len(self.pairs):,} pairs, some are left out where their prompts have different "

@@ -1,4 +1,4 @@
-"""Screening: estimate every cell by gradient, and measure exactly those that could matter."""
+"""Screening: estimate every cell by attribution patching, and measure those that could matter."""
 
 from dataclasses import dataclass
 
@@ -6,9 +6,9 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mechprobe.analyses.patching.alignment import Plan
+from mechprobe.analyses.patching.alignment import Alignment
 from mechprobe.analyses.patching.patcher import Patcher
-from mechprobe.analyses.patching.shares import LEAST_SHARE
+from mechprobe.results.measures import USED_SHARE
 from mechprobe.errors import MechprobeError
 from mechprobe.stats.seeds import generator
 
@@ -46,10 +46,10 @@ class Screened:
 
 def screen(patcher: Patcher, seed: int) -> Screened:
     """Fill in the patcher's scores."""
-    plan = patcher.plan
-    measured = plan.differing()  # The two activations are far apart there, and a gradient fails.
+    aligned = patcher.aligned
+    measured = aligned.differing()  # The two activations are far apart there, and a gradient fails.
     if measured.all():
-        patcher.measure(torch.arange(plan.size))
+        patcher.measure(torch.arange(aligned.size))
         return Screened(measured)
     _estimate(patcher)
     estimates, sizes = _shares(patcher)
@@ -63,19 +63,19 @@ def screen(patcher: Patcher, seed: int) -> Screened:
     shares, sizes = _shares(patcher)
     measured |= flat & (sizes > 0)
     error = float((shares - estimates)[sample].abs().max()) if len(sample) else 0.0
-    doubtful = ~measured & (sizes + _MARGIN * error >= LEAST_SHARE)
+    doubtful = ~measured & (sizes + _MARGIN * error >= USED_SHARE)
     patcher.measure(doubtful.nonzero()[:, 0], "Patching more cells")
     measured |= doubtful
     return Screened(measured, int((~measured & ~flat).sum()), len(sample), error)
 
 
-def screening_tokens(plan: Plan) -> float:
+def screening_tokens(aligned: Alignment) -> float:
     """About the work of screening, if a few cells of the map matter."""
-    differing = plan.differing()
+    differing = aligned.differing()
     rest = (~differing).nonzero()[:, 0]
     part = min(1.0, 3 * _SAMPLE / max(1, len(rest)))
-    tokens = plan.total_tokens(differing.nonzero()[:, 0]) + part * plan.total_tokens(rest)
-    return tokens + 3 * float(plan.windows.sum()) * bool(len(rest))
+    tokens = aligned.total_tokens(differing.nonzero()[:, 0]) + part * aligned.total_tokens(rest)
+    return tokens + 3 * float(aligned.windows.sum()) * bool(len(rest))
 
 
 def _estimate(patcher: Patcher) -> None:
@@ -92,11 +92,11 @@ def _estimate(patcher: Patcher) -> None:
 
 def _shares(patcher: Patcher) -> tuple[Float[Tensor, " cell"], Float[Tensor, " cell"]]:
     """Each cell's share, and what it would be if no pair's effect cancelled another's."""
-    plan = patcher.plan
-    position = plan.unravel(torch.arange(plan.size))[2]
-    sums, sizes = torch.zeros(2, plan.size, dtype=torch.float64)
-    for scores, aligned in zip(patcher.scores, plan.aligned, strict=True):
-        scores = scores.where(aligned[position], 0)
+    aligned = patcher.aligned
+    position = aligned.unravel(torch.arange(aligned.size))[2]
+    sums, sizes = torch.zeros(2, aligned.size, dtype=torch.float64)
+    for scores, scored in zip(patcher.scores, aligned.equal_width, strict=True):
+        scores = scores.where(scored[position], 0)
         sums, sizes = sums + scores, sizes + scores.abs()
-    totals = (patcher.total[:, None] * plan.aligned).sum(0)[position]
+    totals = (patcher.total[:, None] * aligned.equal_width).sum(0)[position]
     return sums / totals, sizes / totals.abs()

@@ -9,27 +9,28 @@ import xarray as xr
 
 from mechprobe.analyses.analysis import Analysis, Cost, result_bytes
 from mechprobe.analyses.attention import with_patterns
-from mechprobe.analyses.patching.alignment import Plan, Together
+from mechprobe.analyses.patching.alignment import Alignment, Together
 from mechprobe.analyses.patching.attribution import Screened, screen, screening_tokens
 from mechprobe.analyses.patching.pairs import Pair, as_pairs, make_pairs
 from mechprobe.analyses.patching.patcher import BATCH, RECORDING, Patcher
 from mechprobe.analyses.patching.shares import distinguishes, pointwise_shares
 from mechprobe.analyses.study import Edits, Setup, Study
 from mechprobe.arguments import as_indices, choose
+from mechprobe.engine.metrics import LogitDiff
 from mechprobe.engine.runtime import DEFAULT_MEMORY_GB, Runtime
 from mechprobe.errors import MechprobeError
-from mechprobe.locations.cells import Cells
+from mechprobe.locations.cells import LayersLike, SitesLike
 from mechprobe.locations.positions import PositionsLike, as_positions, each_position
 from mechprobe.models.loading.load import ModelSource, load_model
-from mechprobe.results.metric import Metric
-from mechprobe.results.schema import build_result
+from mechprobe.results.measures import Measure
+from mechprobe.results.schema import Axis, unit_axis
 from mechprobe.stats.intervals import interval
 from mechprobe.stats.scores import summarize_scores
 from mechprobe.tasks.task import Task
 
 METHODS = ("exact", "screened")
 
-CHANGE = Metric(
+CHANGE = Measure(
     "logit_diff",
     "nats",
     "Change in logit difference",
@@ -96,7 +97,9 @@ def patch(
         mp.patch(model, task, "attn_out", positions="last", max_pairs=12).share
     """
     analysis = Patch(
-        cells=Cells(sites, layers, positions),
+        sites,
+        layers,
+        positions,
         template=template,
         drop_unmatched=drop_unmatched,
         pairs=None if pairs is None else as_pairs(pairs),
@@ -105,13 +108,12 @@ def patch(
         max_pairs=max_pairs,
         seed=seed,
     )
-    runtime = Runtime(batch_size, memory_gb, progress)
-    return analysis.on(Study(load_model(model), task, edits, analysis, runtime))
+    return analysis(model, task, edits, batch_size, memory_gb, progress)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Patch(Analysis):
-    """The options of `patch`."""
+    """`patch` as a value, with that function's options."""
 
     pairs: tuple[Pair, ...] | None = None
     method: str = "exact"
@@ -143,96 +145,85 @@ class Patch(Analysis):
         if not sets or None in sets.values():
             raise MechprobeError('Give each set of together its positions: {"name": ["last"]}.')
         every = as_positions([one for each in sets.values() for one in each_position(each)])
-        if self.cells.positions not in (None, every):
+        if self.positions not in (None, every):
             raise MechprobeError("The sets of together name the positions. Leave positions out.")
-        vars(self).update(together=sets, cells=Cells(self.cells.sites, self.cells.layers, every))
+        vars(self).update(together=sets, positions=every)
 
-    def plan(self, setup: Setup) -> Plan:
+    def align(self, setup: Setup) -> Alignment:
         """The pairs and their tokens."""
-        return Plan(setup, make_pairs(setup, self.pairs, self.max_pairs, self.seed), self.together)
+        pairs = make_pairs(setup, self.pairs, self.max_pairs, self.seed)
+        return Alignment(setup, pairs, LogitDiff(pairs.contrasts), self.together)
 
     def check(self, setup: Setup) -> None:
-        self.plan(setup)
+        self.align(setup)
 
     def cost(self, setup: Setup) -> Cost:
-        plan, everything = self.plan(setup), slice(None)
+        aligned, everything = self.align(setup), slice(None)
         exact = self.method == "exact"
-        tokens = plan.total_tokens(torch.arange(plan.size)) if exact else screening_tokens(plan)
-        recorded = len(plan.texts(everything)) * plan.text_bytes
-        usual = min(recorded, max(2 * plan.text_bytes, RECORDING * DEFAULT_MEMORY_GB * 1e9))
+        tokens = aligned.total_tokens(torch.arange(aligned.size)) if exact else screening_tokens(aligned)
+        recorded = len(aligned.texts(everything)) * aligned.text_bytes
+        usual = min(recorded, max(2 * aligned.text_bytes, RECORDING * DEFAULT_MEMORY_GB * 1e9))
         return Cost(
-            tokens=round(tokens) + plan.recorded_tokens(everything),
+            tokens=round(tokens) + aligned.recorded_tokens(everything),
             memory=round(usual * (1 + BATCH / RECORDING)),
-            disk=result_bytes(plan.size, len(plan.pairs)),
+            disk=result_bytes(aligned.size, len(aligned.pairs)),
         )
 
     def run(self, study: Study) -> xr.Dataset:
         patcher, screened = self.measure(study)
-        result = self.result(patcher, screened)
-        return with_patterns(result, study, patcher.plan.located, patcher.plan.pairs.recipients)
+        result = self.mapped(patcher, screened)
+        return with_patterns(result, study, patcher.aligned.located, patcher.aligned.pairs.recipients)
 
     @torch.inference_mode(False)  # Screening takes gradients, whatever mode the caller is in.
     def measure(self, study: Study) -> tuple[Patcher, Screened]:
         """A patcher with every cell's scores."""
-        patcher = Patcher(study, self.plan(study))
+        patcher = Patcher(study, self.align(study))
         if self.method == "screened":
             return patcher, screen(patcher, self.seed)
-        patcher.measure(torch.arange(patcher.plan.size))
-        return patcher, Screened(torch.ones(patcher.plan.size, dtype=torch.bool))
+        patcher.measure(torch.arange(patcher.aligned.size))
+        return patcher, Screened(torch.ones(patcher.aligned.size, dtype=torch.bool))
 
-    def result(self, patcher: Patcher, screened: Screened) -> xr.Dataset:
+    def mapped(self, patcher: Patcher, screened: Screened) -> xr.Dataset:
         """What those scores say of each cell."""
-        study, plan, pairs = patcher.study, patcher.plan, patcher.plan.pairs
-        summary = summarize_scores(patcher.scores, pairs.groups, self.seed, two_sided=True)
-        shares = pointwise_shares(patcher.scores, patcher.total, patcher.blank())
-        names = (CHANGE.name, "low", "high", "p_value", "share", "share_low", "share_high")
-        measures = dict(zip(names, (*summary, *interval(shares, pairs.groups)), strict=True))
-        measures["measured"] = screened.measured
-        attributes = study.attributes(pairs.recipients[0])
-        attributes["warnings"] += pairs.warnings
-        attributes |= {
-            "protocol": self.name,
-            "analysis": self.name,
+        study, aligned, pairs = patcher.study, patcher.aligned, patcher.aligned.pairs
+        shares = interval(pointwise_shares(patcher.scores, patcher.total, patcher.blank()), pairs.groups)
+        values = dict(zip(("share", "share_low", "share_high"), shares, strict=True))
+        values["measured"] = screened.measured
+        about = study.at_positions(aligned.located) | {
+            "prompt": "".join(study.prompts.pieces[pairs.recipients[0]]),
+            "warnings": pairs.warnings,
             "method": self.method,
-            "seed": self.seed,
-            "last_position": plan.located.last,
             "distinguishes": int(distinguishes(patcher.total, pairs.groups)),
-            "notes": plan.notes(),
+            "notes": aligned.notes(),
         }
         if self.method == "screened":
-            attributes["notes"].append(screened.note())
-            attributes |= {"screening_error": screened.error, "screening_sample": screened.sample}
-        result = build_result(
-            {name: values.reshape(plan.shape) for name, values in measures.items()},
-            patcher.scores.view(len(pairs), *plan.shape).numpy(),
-            metric=CHANGE,
-            unit="pair",
-            sites=study.sites,
-            layers=study.layers,
-            positions=plan.located.numbers,
-            tokens=plan.located.tokens,
-            roles=plan.located.roles,
-            heads=study.heads,
-            attributes=attributes,
-            **_described(plan),
-        )
-        result = result.assign_coords(
-            donor=("pair", pairs.donors), recipient=("pair", pairs.recipients)
+            about["notes"].append(screened.note())
+            about |= {"screening_error": screened.error, "screening_sample": screened.sample}
+        result = self.result(
+            study,
+            CHANGE,
+            patcher.scores.view(len(pairs), *aligned.shape),
+            aligned.axes,
+            units=_pair_axis(aligned),
+            values={name: column.reshape(aligned.shape) for name, column in values.items()},
+            **about,
         )
         return result.assign(
             total=("pair", patcher.total.double().numpy()),
-            pairs_left_out=("position", (~plan.aligned).sum(0).numpy()),
+            pairs_left_out=("position", (~aligned.equal_width).sum(0).numpy()),
         )
 
 
-def _described(plan: Plan) -> dict[str, Any]:
-    """The pairs, as `build_result` takes examples. Each has its recipient's row and excerpt."""
-    task, pairs, examples = plan.setup.task, plan.pairs, plan.setup.examples()
-    answers = [task.answer_of(example)[0].strip() for example in range(len(task))]
+def _pair_axis(aligned: Alignment) -> Axis:
+    """Each pair has its recipient's row and excerpt, and its two answers as its label."""
+    task, pairs, excerpts = aligned.setup.task, aligned.pairs, aligned.setup.excerpts
     both = zip(pairs.donors, pairs.recipients, strict=True)
-    return {
-        "labels": [f"{answers[d]} \N{RIGHTWARDS ARROW} {answers[r]}" for d, r in both],
-        "groups": pairs.groups,
-        "rows": examples["rows"] and [examples["rows"][i] for i in pairs.recipients],
-        "excerpts": [examples["excerpts"][i] for i in pairs.recipients],
-    }
+    return unit_axis(
+        [" → ".join(task.answer_of(i)[0].strip() for i in pair) for pair in both],
+        pairs.groups,
+        task.rows and [task.rows[i] for i in pairs.recipients],
+        [excerpts[i] for i in pairs.recipients],
+        "pair",
+        donor=pairs.donors,
+        recipient=pairs.recipients,
+    )

@@ -1,4 +1,4 @@
-"""The patcher: a plan's pairs through the model, as many at a time as fit in memory."""
+"""The patcher: some pairs through the model, as many at a time as fit in memory."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,9 +7,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechprobe.analyses.patching.alignment import Numbers, Plan
+from mechprobe.analyses.patching.alignment import Numbers, Alignment
 from mechprobe.analyses.patching.recording import Recording, Rows, in_slices
 from mechprobe.analyses.patching.reruns import Reruns
+from mechprobe.analyses.patching.swaps import Write, overwrite
 from mechprobe.analyses.study import Study
 from mechprobe.engine.memory import allocate
 from mechprobe.engine.unembedding import Unembedding
@@ -24,7 +25,7 @@ Advance = Callable[[float], None]
 
 
 class _Recorded(NamedTuple):
-    """Some pairs' recording, with each pair's texts in it and its unpatched logit difference."""
+    """Some pairs' recording, with each pair's texts in it and its unpatched metric."""
 
     pairs: slice
     recording: Recording
@@ -36,17 +37,17 @@ class _Recorded(NamedTuple):
 class Patcher:
     """Fills in `scores`, and `total`: each pair's change when the whole prompt is the donor's."""
 
-    def __init__(self, study: Study, plan: Plan) -> None:
-        self.study, self.plan = study, plan
+    def __init__(self, study: Study, aligned: Alignment, write: Write = overwrite) -> None:
+        self.study, self.aligned, self.write = study, aligned, write
         self._memory = study.runtime.memory_gb * 1e9
         self.scores = self.blank()
-        self.total = torch.zeros(len(plan.pairs))
+        self.total = torch.zeros(len(aligned.pairs))
         self._unembedding = Unembedding(study.executor)
         self._latest: _Recorded | None = None
 
     def blank(self) -> Float[Tensor, "pair cell"]:
         """Room for a number per pair and cell."""
-        shape = len(self.plan.pairs), self.plan.size
+        shape = len(self.aligned.pairs), self.aligned.size
         return allocate(shape, torch.float32, SCORES * self.study.runtime.memory_gb)
 
     def measure(self, cells: Numbers, description: str = "Patching") -> None:
@@ -55,61 +56,63 @@ class Patcher:
         def work(recorded: _Recorded, places: Numbers, advance: Advance) -> None:
             pairs = places + recorded.pairs.start
             rows = torch.arange(len(places)).repeat_interleave(len(cells))
-            tokens = self.plan.tokens(pairs, cells).flatten()
+            tokens = self.aligned.tokens(pairs, cells).flatten()
             reruns = self._reruns(recorded, places, cells, tokens, advance)
             changes = reruns.exact(recorded.before[places][rows]).view(len(places), -1)
             self._keep(pairs, cells, self._finite(pairs, changes))
 
         if len(cells):
-            self._each_part(description, cells, self.plan.total_tokens(cells), work)
+            self._each_part(description, cells, self.aligned.total_tokens(cells), work)
 
     def measure_together(self, cells: Numbers) -> Float[Tensor, " pair"]:
         """Patch all these cells at once. It is NaN for a pair that is left out of them all."""
-        plan, changes = self.plan, torch.zeros(len(self.total))
+        aligned, changes = self.aligned, torch.zeros(len(self.total))
 
         def work(recorded: _Recorded, places: Numbers, advance: Advance) -> None:
             pairs = places + recorded.pairs.start
-            reruns = self._reruns(recorded, places, cells, plan.windows[pairs], advance)
+            reruns = self._reruns(recorded, places, cells, aligned.windows[pairs], advance)
             changes[pairs] = self._finite(pairs, reruns.exact(recorded.before[places]))
 
-        self._each_part("Patching cells together", cells, float(plan.windows.sum()), work)
-        return changes.where(plan.aligned[:, plan.unravel(cells)[2].unique()].any(1), torch.nan)
+        self._each_part("Patching cells together", cells, float(aligned.windows.sum()), work)
+        return changes.where(aligned.equal_width[:, aligned.unravel(cells)[2].unique()].any(1), torch.nan)
 
     def estimate(self) -> None:
         """Give every cell its effect to first order, from one gradient for each pair."""
-        plan, cells = self.plan, torch.arange(self.plan.size)
+        aligned, cells = self.aligned, torch.arange(self.aligned.size)
 
         def work(recorded: _Recorded, places: Numbers, advance: Advance) -> None:
             pairs = places + recorded.pairs.start
-            reruns = self._reruns(recorded, places, cells, 3 * plan.windows[pairs], advance)
-            rows = plan.swaps(pairs, cells, recorded.donors[places]).row
+            reruns = self._reruns(recorded, places, cells, 3 * aligned.windows[pairs], advance)
+            rows = aligned.swaps(pairs, cells, recorded.donors[places]).row
             effects = torch.zeros(len(pairs) * len(cells)).index_add(0, rows, reruns.first_order())
             self._keep(pairs, cells, effects.view(len(pairs), -1))
 
-        self._each_part("Screening", cells, 3 * float(plan.windows.sum()), work)
+        self._each_part("Screening", cells, 3 * float(aligned.windows.sum()), work)
 
     def _reruns(
         self, recorded: _Recorded, places: Numbers, cells: Numbers, work: Tensor, advance: Advance
     ) -> Reruns:
         """`work` has an entry per row: one for each pair and cell, or one for each pair."""
-        plan, each = self.plan, len(work) // len(places)
-        swaps = plan.swaps(places + recorded.pairs.start, cells, recorded.donors[places])
+        aligned, each = self.aligned, len(work) // len(places)
+        swaps = aligned.swaps(places + recorded.pairs.start, cells, recorded.donors[places])
         places = places.repeat_interleave(each)
         pairs = places + recorded.pairs.start
         return Reruns(
             recorded.recording,
             self._unembedding,
+            aligned.metric,
+            self.write,
+            pairs,
             recorded.recipients[places],
-            plan.rivals[pairs],
-            (plan.common - plan.lengths)[pairs],
+            (aligned.common - aligned.lengths)[pairs],
             swaps._replace(row=swaps.row // (len(cells) // each)),
             BATCH * self._memory,
             lambda rows: advance(float(work[rows].sum())),
         )
 
     def _keep(self, pairs: Numbers, cells: Numbers, scores: Float[Tensor, "pair cell"]) -> None:
-        aligned = self.plan.aligned[pairs][:, self.plan.unravel(cells)[2]]
-        self.scores[pairs[:, None], cells] = scores.where(aligned, torch.nan)
+        scored = self.aligned.equal_width[pairs][:, self.aligned.unravel(cells)[2]]
+        self.scores[pairs[:, None], cells] = scores.where(scored, torch.nan)
 
     def _each_part(
         self,
@@ -119,17 +122,17 @@ class Patcher:
         work: Callable[[_Recorded, Numbers, Advance], None],
     ) -> None:
         """Call `work` on a few pairs at a time, given by their places in their recording."""
-        plan, everything = self.plan, slice(0, len(self.total))
-        room = max(2, int(RECORDING * self._memory / plan.text_bytes))
-        widest = plan.widths.sum(2).max()
+        aligned, everything = self.aligned, slice(0, len(self.total))
+        room = max(2, int(RECORDING * self._memory / aligned.text_bytes))
+        widest = aligned.widths.sum(2).max()
         at_once = max(1, _SWAPS_AT_ONCE // (len(cells) * int(widest)))
         if not (self._latest and self._latest.pairs == everything):
-            tokens += plan.recorded_tokens(everything)
+            tokens += aligned.recorded_tokens(everything)
 
         def size(start: int) -> int:
             texts = set()
             for pair in range(start, everything.stop):
-                texts |= {plan.donors[pair], plan.recipients[pair]}
+                texts |= {aligned.donors[pair], aligned.recipients[pair]}
                 if len(texts) > room:
                     return pair - start
             return everything.stop
@@ -150,29 +153,29 @@ class Patcher:
         if self._latest and self._latest.pairs == pairs:
             return self._latest
         self._latest = None  # Its memory is needed for the next.
-        plan, study, texts = self.plan, self.study, self.plan.texts(pairs)
-        window, memory = int(plan.windows[pairs].max()), RECORDING * self._memory
+        aligned, study, texts = self.aligned, self.study, self.aligned.texts(pairs)
+        window, memory = int(aligned.windows[pairs].max()), RECORDING * self._memory
         recording = Recording(
             study.executor, texts, study.sites, study.layers, window, memory, advance
         )
         numbers = {text: number for number, text in enumerate(texts)}
         donors, recipients = (
             torch.tensor([numbers[text] for text in side[pairs]])
-            for side in (plan.donors, plan.recipients)
+            for side in (aligned.donors, aligned.recipients)
         )
+        metric, rows = aligned.metric, torch.arange(pairs.start, pairs.stop)
+        final = recording.final[:, -metric.width :]
         after, before = (
-            self._unembedding.difference(
-                recording.final[side], recording.batch(side, 1), plan.rivals[pairs]
-            )
+            metric(self._unembedding, final[side], recording.batch(side, 1), rows)
             for side in (donors, recipients)
         )
-        self.total[pairs] = self._finite(torch.arange(pairs.start, pairs.stop), after - before)
+        self.total[pairs] = self._finite(rows, after - before)
         self._latest = _Recorded(pairs, recording, donors, recipients, before)
         return self._latest
 
     def _finite(self, pairs: Numbers, changes: Tensor) -> Float[Tensor, "pair *cell"]:
         if len(broken := (~changes.isfinite()).nonzero()):
-            recipient = self.plan.pairs.recipients[int(pairs[broken[0, 0]])]
+            recipient = self.aligned.pairs.recipients[int(pairs[broken[0, 0]])]
             raise MechprobeError(
                 f"{self.study.task.where(recipient)}: the logits are not finite, here or in the "
                 "example that it is paired with. Check the edits, or set a wider dtype."

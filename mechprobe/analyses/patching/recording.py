@@ -4,6 +4,7 @@ Everything is aligned at the right, so that column -1 is where the answer is rea
 """
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,20 +17,19 @@ from torch.nn.utils.rnn import pad_sequence
 from mechprobe.engine.batches import Batch
 from mechprobe.engine.executor import Executor
 from mechprobe.engine.memory import allocate
+from mechprobe.engine.metrics import Rows
 from mechprobe.errors import MechprobeError, is_out_of_memory
-from mechprobe.locations.sites import hook_name
+from mechprobe.locations.sites import STREAM, hook_name, site_shape
 from mechprobe.models.cache import Cache
 
 Activation = Float[Tensor, "batch token *feature"]
-Rows = Int[Tensor, " row"]
-STREAM = "resid_post"
 
 
 class Text(NamedTuple):
-    """An example's prompt, followed by the tokens with which two answers both begin."""
+    """An example's prompt, followed by the tokens that its metric appends."""
 
     example: int
-    shared: tuple[int, ...]
+    appended: tuple[int, ...]
 
 
 def in_slices(count: int, size: Callable[[int], int], work: Callable[[slice], None]) -> None:
@@ -51,11 +51,11 @@ def needs_whole_passes(cfg: Any, accepts_padding: bool) -> bool:
     return not accepts_padding or cfg.positional_embedding_type == "shortformer"
 
 
-def recorded_bytes(cfg: Any, sites: int, layers: int, length: int, window: int) -> int:
+def recorded_bytes(cfg: Any, sites: Sequence[str], layers: int, length: int, window: int) -> int:
     """At most what a recording holds of one text."""
     keys = 2 * cfg.n_layers * length * (cfg.n_key_value_heads or cfg.n_heads) * cfg.d_head
-    width = max(cfg.d_model, cfg.n_heads * cfg.d_head)
-    return (keys + (sites * layers + cfg.n_layers + 1) * window * width) * cfg.dtype.itemsize
+    at_sites = layers * sum(math.prod(site_shape(site, cfg)) for site in sites)
+    return (keys + (at_sites + (cfg.n_layers + 1) * cfg.d_model) * window) * cfg.dtype.itemsize
 
 
 class Recording:
@@ -78,23 +78,23 @@ class Recording:
         self.executor, self.sites, self.layers, self.window = executor, sites, layers, window
         self.cfg, prompts = executor.model.cfg, executor.prompts
         self.whole = needs_whole_passes(self.cfg, executor.batching.pad)
-        ids = [torch.tensor([*prompts.input_ids[i], *shared]) for i, shared in texts]
+        ids = [torch.tensor([*prompts.input_ids[i], *more]) for i, more in texts]
         self.examples = [text.example for text in texts]
         self.lengths = torch.tensor(list(map(len, ids)))
         self._tokens = pad_sequence(ids, batch_first=True, padding_side="left")
         self._origins = torch.tensor([prompts.origins[i] for i in self.examples])
         self.values: dict[tuple[str, int], Activation] = {}
         self._keys: dict[tuple[int, int], Activation] = {}
-        size = recorded_bytes(self.cfg, len(sites), len(layers), self._tokens.shape[1], window)
+        size = recorded_bytes(self.cfg, sites, len(layers), self._tokens.shape[1], window)
         spills = len(texts) * size > memory and executor.model.device.type == "cpu"
         numbers = len(texts) * size // self.cfg.dtype.itemsize if spills else 0
         self._file = allocate([numbers], self.cfg.dtype, 0)
         self._record_all(advance)
 
     @property
-    def final(self) -> Float[Tensor, "text d_model"]:
-        """The stream from which each text's answer is read."""
-        return self.values[STREAM, self.cfg.n_layers - 1][:, -1]
+    def final(self) -> Float[Tensor, "text token d_model"]:
+        """The last layer's stream."""
+        return self.values[STREAM, self.cfg.n_layers - 1]
 
     def batch(self, texts: Rows, tokens: int) -> Batch:
         """These texts' last tokens."""

@@ -14,10 +14,11 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mechprobe.analyses.patching.recording import STREAM, Activation, Recording, Rows, in_slices
-from mechprobe.analyses.patching.swaps import Swaps
+from mechprobe.analyses.patching.swaps import Swaps, Write
 from mechprobe.engine.executor import Stream
-from mechprobe.engine.unembedding import Rivals, Unembedding
-from mechprobe.locations.sites import hook_name
+from mechprobe.engine.unembedding import Unembedding
+from mechprobe.engine.metrics import Ends, Metric
+from mechprobe.locations.sites import SITE_TABLE, hook_name
 
 # Two prompts that begin alike, but run in different batches, agree to about this share.
 _ROUNDING = 1e-5
@@ -28,7 +29,7 @@ _SWAPS_AT_ONCE = 4096
 
 @dataclass(frozen=True)
 class Reruns:
-    """Rows to run. Each has a `recipient` text, its `rivals`, and its entries in `swaps`.
+    """Rows to run. Each has its `pair`, a `recipient` text, and its entries in `swaps`.
 
     A row's donor has the same tokens as its recipient up to the column `differs_at`. `memory` is
     the bytes that a batch may take, and `done` is told of the rows that are finished.
@@ -36,8 +37,10 @@ class Reruns:
 
     recording: Recording
     unembedding: Unembedding
+    metric: Metric
+    write: Write
+    pair: Rows
     recipient: Rows
-    rivals: Rivals
     differs_at: Rows
     swaps: Swaps
     memory: float
@@ -45,7 +48,7 @@ class Reruns:
 
     @torch.no_grad()
     def exact(self, before: Float[Tensor, " row"]) -> Float[Tensor, " row"]:
-        """Each row's logit difference, less what it was `before`."""
+        """Each row's metric, less what it was `before`."""
         recording, swaps, count = self.recording, self.swaps, len(self.recipient)
         depth, lengths = recording.cfg.n_layers, recording.lengths[self.recipient]
         live = swaps.take(self.matter())
@@ -65,7 +68,7 @@ class Reruns:
             rows = order[part][first[order[part]].argsort(stable=True)]
             width, texts = int(tokens[rows].max()), self.recipient[rows]
             final = self._run(texts, width, first[rows], _of_rows(swaps, rows, count, width))
-            after = self.unembedding.difference(final, recording.batch(texts, 1), self.rivals[rows])
+            after = self.metric(self.unembedding, final, recording.batch(texts, 1), self.pair[rows])
             changes[rows] = after - before[rows]
             self.done(rows)
 
@@ -93,13 +96,14 @@ class Reruns:
         def work(part: slice) -> None:
             rows = order[part]
             width, texts = int(tokens[rows].max()), self.recipient[rows]
-            gradients = self._gradients(texts, width, self.rivals[rows])
+            gradients = self._gradients(texts, width, self.pair[rows])
             own = numbers[torch.isin(swaps.row, rows)]
             for point, entries in _of_rows(swaps, rows, count, width).by_point(recording):
                 if (gradient := gradients[point.site, point.layer]) is None:
                     effects[own[entries]] = torch.nan
                     continue
-                change = point.donated().float() - point.own(texts).float()
+                before = point.own(texts).float()
+                change = self.write(before, point.donated().float(), point.swaps) - before
                 effects[own[entries]] = (
                     (point.read(gradient, point.swaps.row) * change).sum(1).cpu()
                 )
@@ -130,45 +134,47 @@ class Reruns:
                 change = (part.donated() - own).abs().amax(1).cpu()
                 rounding = _ROUNDING * own.abs().amax(1).cpu() if edited else torch.inf
                 matter[at] = ~(change <= torch.where(early[at], rounding, 0))
-            ends = point.layer == recording.cfg.n_layers - 1 and point.site != "resid_pre"
+            ends = point.layer == recording.cfg.n_layers - 1 and not SITE_TABLE[point.site].reaches_later_tokens
             if ends and not recording.whole:
-                matter[entries] &= point.swaps.token == -1
+                matter[entries] &= point.swaps.token >= -self.metric.width
         return matter
 
-    def _run(self, texts: Rows, width: int, first: Rows, swaps: Swaps) -> Float[Tensor, "row d"]:
-        """The last token's final stream. Rows are in the order of their `first` layers.
+    def _run(self, texts: Rows, width: int, first: Rows, swaps: Swaps) -> Ends:
+        """The final stream that the metric reads. Rows are in the order of their `first` layers.
 
         Each joins the batch at that layer, so that all of a map's layers share one pass.
         """
         recording = self.recording
         executor, batch = recording.executor, recording.batch(texts, width)
-        points = {(point.site, point.layer): point for point, _ in swaps.by_point(recording)}
+        hooks = {
+            (point.site, point.layer): partial(point.patched, self.write)
+            for point, _ in swaps.by_point(recording)
+        }
         if recording.whole:
-            return executor.run(batch, [(hook_name(*at), p.write) for at, p in points.items()])[
-                :, -1
-            ]
+            stream = executor.run(batch, [(hook_name(*at), hook) for at, hook in hooks.items()])
+            return stream[:, -self.metric.width :]
         joined: list[Stream] = []
         for layer in range(int(first[0]), recording.cfg.n_layers + 1):
             if (joining := first == layer).any():
                 joined.append(recording.values[STREAM, layer - 1][texts[joining], -width:])
             stream = torch.cat(joined)
-            if point := points.pop((STREAM, layer - 1), None):
-                stream = point.write(stream)
+            if hook := hooks.pop((STREAM, layer - 1), None):
+                stream = hook(stream)
             if layer < recording.cfg.n_layers:
                 inside = [(site, layer) for site in recording.sites if site != STREAM]
                 stream = executor.run(
                     batch.rows(list(range(len(stream)))),
-                    [(hook_name(*at), points[at].write) for at in inside if at in points],
+                    [(hook_name(*at), hooks[at]) for at in inside if at in hooks],
                     entering=(layer, stream),
                     stop=layer + 1,
                     cache=recording.cache(texts[: len(stream)], width, [layer]),
                 )
             joined = [stream]
-        return stream[:, -1]
+        return stream[:, -self.metric.width :]
 
     @torch.enable_grad()
     def _gradients(
-        self, texts: Rows, width: int, rivals: Rivals
+        self, texts: Rows, width: int, pairs: Rows
     ) -> dict[tuple[str, int], Activation | None]:
         recording, first = self.recording, min(self.recording.layers)
         batch, nudges = recording.batch(texts, width), {}
@@ -185,7 +191,7 @@ class Reruns:
             entering = first, recording.values[STREAM, first - 1][texts, -width:]
             cache = recording.cache(texts, width, range(first, recording.cfg.n_layers))
             stream = recording.executor.run(batch, hooks, entering=entering, cache=cache)
-        total = self.unembedding.difference(stream[:, -1], batch, rivals).sum()
+        total = self.metric(self.unembedding, stream[:, -self.metric.width :], batch, pairs).sum()
         found = torch.autograd.grad(total, list(nudges.values()), allow_unused=True)
         return dict(zip(nudges, found, strict=True))
 
@@ -194,7 +200,8 @@ class Reruns:
     ) -> int:
         """How many of these rows go in one batch. The first has the most `tokens` to run.
 
-        The others start as early as it does, which must cost less than another call would.
+        The batch runs that many for every row. A row joins only while the tokens so wasted cost
+        less than another call to the model.
         """
         cfg, batching = self.recording.cfg, self.recording.executor.batching
         width = int(tokens[0])

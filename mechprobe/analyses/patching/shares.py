@@ -9,8 +9,6 @@ from torch import Tensor
 from mechprobe.analyses.patching.pairs import FEWEST_GROUPS
 from mechprobe.stats.intervals import interval
 
-# The least share, either way, that counts as use.
-LEAST_SHARE = 0.05
 # A smaller total, in nats, changes the odds of the answers by about a tenth or less.
 _LEAST_TOTAL = 0.1
 _VALUES_AT_ONCE = 2**20

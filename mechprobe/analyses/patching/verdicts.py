@@ -1,20 +1,23 @@
 """Verdicts: is the label held in a cell, and does the answer depend on that cell?"""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 import xarray as xr
 
 from mechprobe.analyses.patching.patch import Patch
 from mechprobe.analyses.patching.patcher import Patcher
-from mechprobe.analyses.patching.shares import LEAST_SHARE, pointwise_shares
+from mechprobe.analyses.patching.shares import pointwise_shares
+from mechprobe.results.measures import USED_SHARE
+from mechprobe.results.reading import measure_of, score_of
 from mechprobe.analyses.study import Study
-from mechprobe.results.schema import SIGNIFICANCE_LEVEL, attribute, with_attributes
+from mechprobe.results.schema import SIGNIFICANCE_LEVEL, attribute, with_attributes, with_measures, with_sentences
 from mechprobe.stats.intervals import interval
 from mechprobe.stats.whole_map import whole_map_interval
 
 # Enough to tell a share of 5% from none on a task of twins, in about the time that a probe takes.
 _MOST_PAIRS = 60
-_COPIED = ("logit_diff", "low", "high", "p_value", "share", "measured")
 
 
 def patch_for_verdicts(seed: int, method: str = "screened", max_pairs: int | None = None) -> Patch:
@@ -34,15 +37,15 @@ def with_verdicts(
     """Patch the cells of a probe's map, and add each one's `verdict` and `patch_` measures."""
     analysis = patch_for_verdicts(seed, method, max_pairs)
     patcher, screened = analysis.measure(study)
-    patched, pairs = analysis.result(patcher, screened), patcher.plan.pairs
+    patched, pairs = analysis.mapped(patcher, screened), patcher.aligned.pairs
     dims, attributes = patched.low.dims, {}
     verdicts = np.full(patched.low.shape, "")
     if patched.attrs["distinguishes"]:
         shares = pointwise_shares(patcher.scores, patcher.total, patcher.blank())
         ends = torch.stack(whole_map_interval(shares, pairs.groups, seed))
         reach = ends.abs().amax(0) + screened.error * ~screened.measured
-        unused = (reach < LEAST_SHARE).reshape(verdicts.shape).numpy()
-        large = abs(patched.share) >= LEAST_SHARE
+        unused = (reach < USED_SHARE).reshape(verdicts.shape).numpy()
+        large = abs(patched.share) >= USED_SHARE
         used = (large & (patched.p_value <= SIGNIFICANCE_LEVEL)).values
         held = (result.p_value <= SIGNIFICANCE_LEVEL).transpose(*dims).values
         verdicts = np.select(
@@ -51,10 +54,13 @@ def with_verdicts(
             "unclear",
         )
         attributes = _together(patcher, np.flatnonzero(verdicts == "held_only"))
-    result = result.assign({f"patch_{name}": (dims, patched[name].values) for name in _COPIED})
-    for name in ("notes", "warnings"):
-        own = attribute(result, name) if name in result.attrs else []
-        attributes[name] = list(dict.fromkeys([*own, *attribute(patched, name)]))
+    shown = [score_of(patched), measure_of(patched, "share"), measure_of(patched, "measured")]
+    copied = [*(measure.name for measure in shown), "low", "high", "p_value"]
+    result = result.assign({f"patch_{name}": (dims, patched[name].values) for name in copied})
+    result = with_measures(
+        result, [replace(m, name=f"patch_{m.name}", interval=f"patch_{m.interval}") for m in shown]
+    )
+    result = with_sentences(result, **{n: attribute(patched, n) for n in ("notes", "warnings")})
     return with_attributes(
         result.assign(verdict=(dims, verdicts)),
         distinguishes=patched.attrs["distinguishes"],
@@ -71,5 +77,5 @@ def _together(patcher: Patcher, cells: np.ndarray) -> dict[str, object]:
         return {}
     changes = patcher.measure_together(torch.from_numpy(cells))
     shares = pointwise_shares(changes[:, None], patcher.total)
-    found = map(float, interval(shares, patcher.plan.pairs.groups))
+    found = map(float, interval(shares, patcher.aligned.pairs.groups))
     return dict(zip(("held_only_share", "held_only_low", "held_only_high"), found, strict=True))

@@ -17,12 +17,14 @@ from mechprobe.errors import MechprobeError
 from mechprobe.probes.estimate import Estimate
 from mechprobe.probes.splits import shuffle_labels
 from mechprobe.progress import stage
-from mechprobe.results.schema import attribute, with_attributes, with_controls
+from mechprobe.results.schema import with_attributes, with_sentences, with_stack
 
 RANDOM_WEIGHTS = "random_weights"
 _MAPS = ("shuffled_labels", RANDOM_WEIGHTS, "beyond_tokens")
-_BASELINES = {"bag_of_tokens": bag_of_tokens, "prompt_length": prompt_length}
-CONTROLS = (*_MAPS, *_BASELINES)
+CONTROLS = (*_MAPS, "bag_of_tokens", "prompt_length")
+
+# By name: a number or a vector per example, or a function that gives one from a prompt's ids.
+Baselines = Mapping[str, Any]
 
 
 def as_controls(controls: bool | str | Iterable[str]) -> tuple[str, ...]:
@@ -52,8 +54,8 @@ def add_controls(
         maps[RANDOM_WEIGHTS] = lambda: random().estimate(protocol)
     if ids is not None:
         maps["beyond_tokens"] = lambda: own.estimate(strong, baseline=bag_of_tokens(ids))
-        for name, features in _BASELINES.items():
-            alone[name] = partial(_of_text, own, strong, features, ids)
+        for features in (bag_of_tokens, prompt_length):
+            alone[features.__name__] = partial(_of_text, own, strong, features, ids)
     maps, alone = ({n: f for n, f in some.items() if n in names} for some in (maps, alone))
     if baselines:
         held = {name: values[own.acts.held_out] for name, values in baselines.items()}
@@ -62,14 +64,14 @@ def add_controls(
         maps["beyond_baselines"] = partial(own.estimate, strong, baseline=together)
 
     failures: list[str] = []
-    result = with_controls(result, _measured(maps, failures), _measured(alone, failures))
+    result = with_stack(result, "control", result.low.dims, _measured(maps, failures))
+    result = with_stack(result, "baseline", (), _measured(alone, failures))
     if ids is None and set(names) - {"shuffled_labels"}:
         note = "These activations came with no tokens, so the wording may account for any bits."
         result = with_attributes(result, notes=[note])
     if not failures:
         return result
-    warnings = [*attribute(result, "warnings"), *failures]
-    return with_attributes(result, warnings=warnings, incomplete=" ".join(failures))
+    return with_attributes(with_sentences(result, warnings=failures), incomplete=" ".join(failures))
 
 
 def _shuffled(own: Estimates, protocol: str) -> Estimate:
@@ -94,10 +96,6 @@ def _measured(
             failures.append(f"The control {name} failed, and is left out: {cause}")
             logging.getLogger(__name__).warning("%s", failures[-1])
     return measured
-
-
-# By name: a number or a vector per example, or a function that gives one from a prompt's ids.
-Baselines = Mapping[str, Any]
 
 
 def bag_of_tokens(input_ids: Sequence[Sequence[int]]) -> Float[Tensor, "example vocabulary"]:

@@ -14,6 +14,7 @@ from mechprobe.engine.memory import allocate
 from mechprobe.engine.runtime import Runtime
 from mechprobe.probes.estimate import Estimate, v_information
 from mechprobe.results.activations import Activations
+from mechprobe.results.measures import BITS
 from mechprobe.results.schema import build_result, with_attention
 
 
@@ -31,11 +32,11 @@ class Estimates:
         targets = {name: self.held(values) for name, values in acts.targets.items()}
         self.y = probe_targets(acts.labels and self.held(acts.labels), targets)
         self.groups = acts.groups and self.held(acts.groups)
-        self.values = acts.values
+        self.values = acts.by_cell
         if len(acts.held_out) < len(acts.values):
-            shape = (len(acts.held_out), *acts.values.shape[1:])
+            shape = (len(acts.held_out), *acts.by_cell.shape[1:])
             self.values = allocate(shape, acts.values.dtype, runtime.memory_gb)
-            torch.index_select(acts.values, 0, torch.tensor(acts.held_out), out=self.values)
+            torch.index_select(acts.by_cell, 0, torch.tensor(acts.held_out), out=self.values)
 
     def held(self, column: Sequence[Any]) -> list[Any]:
         """The entries of the examples that a probe may use."""
@@ -70,21 +71,9 @@ class Estimates:
             "command": "",
             "warnings": [*acts.attributes["warnings"], *estimate.warnings],
         }
+        pointwise = self._of_all(estimate.pointwise.numpy(), np.nan)
         result = build_result(
-            estimate.measures(),
-            self._of_all(estimate.pointwise.numpy(), np.nan),
-            sites=acts.sites,
-            layers=acts.layers,
-            positions=acts.positions,
-            heads=acts.heads,
-            tokens=acts.tokens,
-            roles=acts.roles,
-            labels=acts.labels,
-            targets=acts.targets,
-            groups=acts.groups,
-            rows=acts.rows,
-            excerpts=acts.excerpts,
-            attributes=attributes,
+            BITS, estimate.measures(), pointwise, acts.examples, acts.axes, attributes, targets=acts.targets
         )
         result = self._with_predictions(result, estimate)
         if not acts.shown:

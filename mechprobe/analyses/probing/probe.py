@@ -10,7 +10,7 @@ import xarray as xr
 
 from mechprobe.analyses.analysis import Analysis, Cost
 from mechprobe.analyses.capture import activation_bytes, activations_of, attention_weights
-from mechprobe.analyses.erasure.erasure import measure_usage, rival_answers
+from mechprobe.analyses.erasure.erasure import Erasure
 from mechprobe.analyses.patching.verdicts import patch_for_verdicts, with_verdicts
 from mechprobe.analyses.probing.controls import (
     CONTROLS,
@@ -27,7 +27,7 @@ from mechprobe.edits.edit import held_out
 from mechprobe.edits.erase import Erase
 from mechprobe.engine.runtime import DEFAULT_MEMORY_GB, Runtime
 from mechprobe.errors import MechprobeError
-from mechprobe.locations.cells import Cells
+from mechprobe.locations.cells import LayersLike, SitesLike
 from mechprobe.locations.positions import Positions, PositionsLike
 from mechprobe.locations.spans import QUESTION
 from mechprobe.models.loading.from_weights import with_random_weights
@@ -36,7 +36,7 @@ from mechprobe.probes.protocols import PROTOCOLS, check_protocol, estimator_name
 from mechprobe.probes.targets import read_targets
 from mechprobe.progress import stage
 from mechprobe.results.activations import Activations
-from mechprobe.results.schema import attribute, with_attributes, with_usage
+from mechprobe.results.schema import attribute, with_attributes, with_sentences
 from mechprobe.tasks.audit.labels import check_classes
 from mechprobe.tasks.task import Task
 
@@ -44,11 +44,11 @@ from mechprobe.tasks.task import Task
 def probe(
     model: ModelSource | Activations,
     task: Task | None = None,
+    sites: SitesLike = None,
+    layers: LayersLike = None,
+    positions: PositionsLike = None,
     *,
     protocol: str = "calibrated",
-    sites: str | Iterable[str] | None = None,
-    layers: int | str | Iterable[int] | None = None,
-    positions: PositionsLike = None,
     edits: Edits = (),
     template: str | None = None,
     drop_unmatched: bool = False,
@@ -67,7 +67,7 @@ def probe(
     Args:
         model: What `load_model` returns or takes; or activations, with no task.
         task: One task.
-        protocol: `calibrated`; `calibrated-1`, the first release's; `paper` or `paper-code`.
+        protocol: `calibrated`, `paper` or `paper-code`.
         sites: As in `capture`, like `layers`, `positions`, `edits`, `template`, `drop_unmatched`,
             `batch_size` and `memory_gb`.
         controls: Add shuffled labels, a bag of tokens, prompt length, the bits beyond that bag
@@ -92,9 +92,10 @@ def probe(
     Example:
         mp.probe(model, task, sites="resid_post", positions=["answer", "last"]).bits
     """
-    cells, runtime = Cells(sites, layers, positions), Runtime(batch_size, memory_gb, progress)
     analysis = Probe(
-        cells=cells,
+        sites,
+        layers,
+        positions,
         template=template,
         drop_unmatched=drop_unmatched,
         protocol=protocol,
@@ -106,30 +107,21 @@ def probe(
         seed=seed,
     )
     if isinstance(model, Activations):
-        needs_model = (
-            task,
-            sites,
-            layers,
-            template,
-            usage,
-            patch or None,
-            edits or None,
-            drop_unmatched or None,
-        )
-        if cells.positions not in (None, QUESTION) or any(o is not None for o in needs_model):
+        given = (task, sites, layers, template, usage, patch or edits or drop_unmatched or None)
+        if analysis.positions not in (None, QUESTION) or any(each is not None for each in given):
             raise MechprobeError(
                 "Activations are probed as they were captured. Give the task, sites, layers, "
                 "positions, edits and template to capture; patch and usage need a model."
             )
-        return analysis.of_activations(Estimates(model, analysis.seed, runtime))
+        return analysis.of_activations(Estimates(model, analysis.seed, Runtime(batch_size, memory_gb, progress)))
     if task is None:
         raise MechprobeError("probe needs a task: probe(model, task), or else probe(activations).")
-    return analysis.on(Study(load_model(model), task, edits, analysis, runtime))
+    return analysis(model, task, edits, batch_size, memory_gb, progress)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Probe(Analysis):
-    """The options of `probe`."""
+    """`probe` as a value, with that function's options."""
 
     protocol: str = "calibrated"
     controls: bool | Iterable[str] = False
@@ -192,8 +184,7 @@ class Probe(Analysis):
         if patching := self._patching:
             patching.check(setup)
         if self.usage is not None:
-            self.usage.check_prompts(setup.prompts)
-            rival_answers(setup.prompts, setup.tokenizer, setup.cfg)
+            Erasure(erase=self.usage).check(setup)
 
     def cost(self, setup: Setup) -> Cost:
         disk = super().cost(setup).disk + attention_weights(setup)
@@ -241,12 +232,10 @@ class Probe(Analysis):
         return self._estimates(study.once(name, make))
 
     def _with_usage(self, result: xr.Dataset, study: Study, erase: Erase) -> xr.Dataset:
-        test = held_out(study.task, [*study.edits, erase])
+        """Add an erasure test's variables, along its axis."""
         with stage("Erasure test"):
-            usage = study.once(
-                ("usage", erase, self.seed),
-                lambda: measure_usage(study.executor, erase, test, self.seed),
-            )
-        warnings = [*attribute(result, "warnings"), *erase.warnings(study.model, study.task)]
-        result = with_attributes(result, warnings=list(dict.fromkeys(warnings)))
-        return with_usage(result, **dataclasses.asdict(usage))
+            erasure = Erasure(erase=erase, seed=self.seed)
+            erased = study.once(("usage", erase, self.seed), partial(erasure.run, study))
+        own = erased.drop_dims("example").drop_vars("p_value").rename(low="used_low", high="used_high")
+        result = with_attributes(result.assign(own), erasure=attribute(erased, "erasure"))
+        return with_sentences(result, warnings=attribute(erased, "warnings"))
