@@ -24,7 +24,7 @@ from benchmarks.designs import (
 )
 from mechprobe import MechprobeError, v_information
 from mechprobe.probes.estimate import Estimate
-from mechprobe.probes.fitter import fit_linear_probes
+from mechprobe.probes.linear import fit_linear_probes
 from mechprobe.probes.splits import holdout, shuffle_labels
 
 CELLS = 12
@@ -133,14 +133,12 @@ def conditional(case: Design, k: int, signal: float = 1.0) -> tuple[float, float
 
 
 def print_truth() -> None:
-    header("Design", "Features", "True bits", "`calibrated`", "`calibrated-1`")
+    header("Design", "Features", "True bits", "`calibrated`")
     random = np.random.default_rng(5)
 
     def show(name: str, case: Design, signal: float, truth: float, x: np.ndarray | None = None):
         x = case.draw(random, CELLS, signal) if x is None else x
-        protocols = ["calibrated"] if case.numeric else ["calibrated", "calibrated-1"]
-        bits = [f"{estimate(case, x, protocol).bits.mean():.3f}" for protocol in protocols]
-        row(name, str(case.d), f"{truth:.3f}", *[*bits, ""][:2])
+        row(name, str(case.d), f"{truth:.3f}", f"{estimate(case, x).bits.mean():.3f}")
 
     for name, case in [
         ("2 labels of 2,000", design([2000] * 2, d=8)),
@@ -187,16 +185,12 @@ def main(maps: int = 100, parts: tuple[Part, ...] = get_args(Part)) -> None:
     if "truth" in parts:
         print_truth()
     if "alarms" in parts:
-        header(
-            "False alarms", "`calibrated`", "`calibrated-1`", "`paper`", "Planted", "Noise, bits"
-        )
+        header("False alarms", "`calibrated`", "`paper`", "Planted", "Noise, bits")
         for name, cases in ({n: [case] * maps for n, case in DESIGNS.items()} | drawn).items():
             alarms, bits = noise(cases, "calibrated")
-            others: list[str | float] = ["", ""]
-            if not cases[0].numeric:
-                others = [noise(cases, "calibrated-1")[0], noise(cases[::2], "paper")[0]]
+            paper = "" if cases[0].numeric else noise(cases[::2], "paper")[0]
             planted = "" if name in drawn else planted_found(cases[0], maps // 2)
-            row(name, alarms, *others, planted, f"{bits:.3f}")
+            row(name, alarms, paper, planted, f"{bits:.3f}")
     if "hard" in parts:
         header(f"False alarms in {LARGE_MAP} cells", "`calibrated`")
         for name, case in HARD_DESIGNS.items():

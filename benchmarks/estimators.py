@@ -33,22 +33,25 @@ SLOW_CELLS = 4
 
 
 def plain_loop(
-    x: Float[Tensor, "example d"], labels: Int[Tensor, " example"], plan: paper.Plan, twice: bool
+    x: Float[Tensor, "example d"],
+    labels: Int[Tensor, " example"],
+    schedule: paper.Schedule,
+    twice: bool,
 ) -> tuple[Float[Tensor, " test"], float]:
     """Ju et al.'s probe on one cell: each test example's log2(p + 0.01), and the accuracy.
 
-    It takes only the split, the order and the initial weights from `plan`.
+    It takes only the split, the order and the initial weights from `schedule`.
     """
-    probe = torch.nn.Linear(x.shape[1], len(plan.weights))
-    probe.load_state_dict({"weight": plan.weights[:, :-1], "bias": plan.weights[:, -1]})
+    probe = torch.nn.Linear(x.shape[1], len(schedule.weights))
+    probe.load_state_dict({"weight": schedule.weights[:, :-1], "bias": schedule.weights[:, -1]})
     optimiser = torch.optim.Adam(probe.parameters(), lr=1e-4)
     for epoch in range(15):
-        for batch in plan.epochs[epoch].split(4):
+        for batch in schedule.epochs[epoch].split(4):
             output = probe(x[batch]).softmax(1) if twice else probe(x[batch])
             optimiser.zero_grad()
             torch.nn.functional.cross_entropy(output, labels[batch]).backward()
             optimiser.step()
-    p, truth = probe(x[plan.test]).detach().softmax(1), labels[plan.test]
+    p, truth = probe(x[schedule.test]).detach().softmax(1), labels[schedule.test]
     return (p[range(len(p)), truth] + 0.01).log2(), (p.argmax(1) == truth).double().mean().item()
 
 
@@ -87,7 +90,7 @@ def main(source: Path, /, model: str | None = None, rounds: int = 3) -> None:
     cells = acts.values.flatten(1, -2)
     examples, count, d = cells.shape
     labels, groups = encode("y", acts.labels)[0], encode_groups(acts.groups, examples)
-    plan = paper.make_plan(labels, groups, d, 0, False, torch.device("cpu"))
+    schedule = paper.make_schedule(labels, groups, d, 0, False, torch.device("cpu"))
     seconds, bits = defaultdict(list), defaultdict(list)
 
     @contextmanager
@@ -100,7 +103,7 @@ def main(source: Path, /, model: str | None = None, rounds: int = 3) -> None:
         some, few = x[:, :CALIBRATED_CELLS], x[:, :slow]
         with timed("loop", few):
             for cell in few.unbind(1):
-                plain_loop(cell.contiguous(), torch.from_numpy(labels), plan, twice=False)
+                plain_loop(cell.contiguous(), torch.from_numpy(labels), schedule, twice=False)
         with timed("paper", x):
             mp.v_information(x, labels, "paper", groups)
         with timed("calibrated", some):

@@ -49,11 +49,11 @@ def main(tasks: str, /, model: str = DEFAULT_MODEL, examples: int = 16, cells: i
         for ids in input_ids(ours, some):
             ours.hooked.run_with_cache(torch.tensor([ids]))
     labels, groups = encode("y", task.labels)[0], encode_groups(task.groups, len(task))
-    plan = paper.make_plan(labels, groups, sample.shape[-1], 0, False, torch.device("cpu"))
-    plain_loop(sample[:, 0].contiguous(), torch.from_numpy(labels), plan, twice=False)
+    schedule = paper.make_schedule(labels, groups, sample.shape[-1], 0, False, torch.device("cpu"))
+    plain_loop(sample[:, 0].contiguous(), torch.from_numpy(labels), schedule, twice=False)
     for cell in sample.unbind(1):
         with clock.timing("the paper's loop"):
-            plain_loop(cell.contiguous(), torch.from_numpy(labels), plan, twice=False)
+            plain_loop(cell.contiguous(), torch.from_numpy(labels), schedule, twice=False)
         with clock.timing("scikit-learn"):
             nested_logistic(cell.double().numpy(), labels, groups)
 

@@ -1,11 +1,8 @@
-"""What do the estimator's two versions, and tuned logistic regression, read in real cells?
+"""What do the estimator, and tuned logistic regression, read in real cells?
 
-    python -m benchmarks.real_cells ACTIVATIONS.safetensors [--cells 96] [--rivals 12]
-
-Times are CPU time on one thread, with the versions taking turns.
+python -m benchmarks.real_cells ACTIVATIONS.safetensors [--cells 96] [--rivals 12]
 """
 
-import time
 import warnings
 from itertools import product
 from pathlib import Path
@@ -55,21 +52,16 @@ def tuned_bits(
 def measure(x: Float[Tensor, "example cell d"], y: list, groups: list | None, rivals: int) -> None:
     """Print one row for these cells. Logistic regression gets `rivals` of them, evenly spaced."""
     labels, members = encode("y", y)[0], encode_groups(groups, len(y))
-    bits, seconds = {}, dict.fromkeys(("calibrated", "calibrated-1"), np.inf)
-    for _, protocol in product(range(3), seconds):
-        started = time.process_time()
-        bits[protocol] = mp.v_information(x, labels, protocol, members).bits.numpy()
-        seconds[protocol] = min(seconds[protocol], time.process_time() - started)
+    bits = mp.v_information(x, labels, groups=members).bits.numpy()
     few = np.arange(rivals) * x.shape[1] // rivals
     best = [
         max(tuned_bits(scale(cell.double().numpy()), labels, members, m) for m in RIVALS.values())
         for cell in x[:, few].unbind(1)
     ]
-    gaps = bits["calibrated"][few] - best
-    header("`calibrated`", "`calibrated-1`", "Time, as a multiple", "Less the best logistic")
+    gaps = bits[few] - best
+    header("`calibrated`", "Less the best logistic")
     row(
-        *(f"{values.mean():.3f}" for values in bits.values()),
-        f"{seconds['calibrated'] / seconds['calibrated-1']:.2f}",
+        f"{bits.mean():.3f}",
         f"{gaps.mean():+.2f}, from {gaps.min():+.2f} to {gaps.max():+.2f}; "
         f"{(gaps < -0.1).sum()} of {rivals} under -0.1",
     )

@@ -2,6 +2,8 @@
 
 import math
 import warnings
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,18 +13,26 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechprobe.arguments import choose
 from mechprobe.errors import MechprobeError
-from mechprobe.probes import calibrated, paper, scoring
-from mechprobe.probes.checks import find_warnings
-from mechprobe.probes.chunks import choose_device, map_cells
-from mechprobe.probes.features import Cells, Features, as_features, read_cells
-from mechprobe.probes.permutation import permute
-from mechprobe.probes.plan import Plan, make_plan
-from mechprobe.probes.protocols import PROTOCOLS, check_protocol, estimator_name
+from mechprobe.probes import paper
+from mechprobe.probes.calibrated import fitting, inference
+from mechprobe.probes.calibrated.folds import CrossValidation, cross_validation
+from mechprobe.probes.features import (
+    Chunk,
+    Features,
+    as_features,
+    choose_device,
+    map_cells,
+    read_cells,
+)
+from mechprobe.probes.protocols import check_protocol, estimator_name
+from mechprobe.probes.splits import NUMERIC_REMEDY, looks_continuous
 from mechprobe.probes.targets import Targets, read_targets
 from mechprobe.stats.intervals import PerCell, interval
 from mechprobe.stats.whole_map import whole_map_p
+
+# With fewer distinct rows, repeats are the values of a discrete feature.
+_LEAST_DISTINCT = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,8 +98,8 @@ def v_information(
         x: Features shaped [example, ..., d], as a tensor, an array or a list. It is read a few
             cells at a time, so it may lie on disk.
         y: A label per example, as text or numbers.
-        protocol: `calibrated`, its first version `calibrated-1`, or Ju et al.'s as they describe
-            it (`paper`) or ran it (`paper-code`).
+        protocol: `calibrated`, or Ju et al.'s as they describe it (`paper`) or ran it
+            (`paper-code`).
         groups: A group per example. No group straddles a split.
         seed: With `y` and `groups`, it fixes the splits, so that two estimates can be paired.
         numeric: `y` holds quantities, shaped [example] or [example, target]. The bits are those of
@@ -110,7 +120,6 @@ def v_information(
         x = np.random.default_rng(0).normal(size=(100, 8))
         mp.v_information(x, x[:, 0] > 0).bits
     """
-    protocol = choose("protocol", protocol, PROTOCOLS)
     check_protocol(protocol, numeric)
     if baseline is not None and protocol.startswith("paper"):
         raise MechprobeError(f'A baseline needs protocol="calibrated", not "{protocol}".')
@@ -121,19 +130,21 @@ def v_information(
         measured = _paper(features, targets, seed, place, progress, protocol == "paper-code")
     else:
         measured = _calibrated(
-            features, make_plan(targets, seed, place, protocol), seed, progress, baseline
+            features, cross_validation(targets, seed, place), seed, progress, baseline
         )
-    doubts = find_warnings(features, targets)
-    for doubt in doubts:
-        warnings.warn(doubt, stacklevel=2)
+    cautions = _find_warnings(features, targets)
+    for caution in cautions:
+        warnings.warn(caution, stacklevel=2)
     return _assemble(
-        measured, targets, tuple(features.shape[1:-1]), estimator_name(protocol), doubts
+        measured, targets, tuple(features.shape[1:-1]), estimator_name(protocol), cautions
     )
 
 
-def _calibrated(x: Features, plan: Plan, seed: int, progress: bool, baseline: Any) -> _Measured:
-    device = plan.order.device
-    null = calibrated.constant_null(plan)
+def _calibrated(
+    x: Features, cv: CrossValidation, seed: int, progress: bool, baseline: Any
+) -> _Measured:
+    device = cv.order.device
+    null = fitting.constant_null(cv)
     if baseline is not None:
         matrix = as_features("baseline", baseline, len(x))
         if matrix.ndim != 2:
@@ -141,17 +152,17 @@ def _calibrated(x: Features, plan: Plan, seed: int, progress: bool, baseline: An
                 f"baseline has the shape {tuple(matrix.shape)}. Give (examples, k)."
             )
         with torch.autocast(device.type, enabled=False):
-            null = calibrated.baseline_null(plan, read_cells("baseline", matrix, range(1), device))
-    size, permutations = calibrated.bytes_per_cell(plan, x.shape[-1]), None
-    if plan.fold_probes and not plan.numeric:
-        labels, groups = plan.targets.argmax(1).cpu().numpy(), plan.groups.cpu().numpy()
-        permutations = permute(labels, groups, seed, device)
+            null = fitting.baseline_null(cv, read_cells("baseline", matrix, range(1), device))
+    size, permutations = fitting.bytes_per_cell(cv, x.shape[-1]), None
+    if cv.fold_probes and not cv.numeric:
+        labels, groups = cv.targets.argmax(1).cpu().numpy(), cv.groups.cpu().numpy()
+        permutations = inference.permute(labels, groups, seed, device)
     if permutations:
         size += 64 * len(permutations.pooling) ** 2 + 32000
-    work = partial(scoring.score, plan, null, permutations)
-    scored = scoring.Scored(*map_cells(work, x, size, device, progress))
-    bits, low, high, p_value = scoring.conclude(plan, null, scored, seed)
-    rows, predicted = plan.order[plan.testing].cpu(), scored.predicted.movedim(-1, 0)
+    work = partial(inference.score, cv, null, permutations)
+    scored = inference.Scored(*map_cells(work, x, size, device, progress))
+    bits, low, high, p_value = inference.conclude(cv, null, scored, seed)
+    rows, predicted = cv.order[cv.testing].cpu(), scored.predicted.movedim(-1, 0)
     return _Measured(rows, scored.pointwise.T, predicted, (bits, low, high, p_value))
 
 
@@ -164,22 +175,24 @@ def _paper(
     softmax_twice: bool,
 ) -> _Measured:
     d = x.shape[-1]
-    plan = paper.make_plan(
+    schedule = paper.make_schedule(
         targets.codes, targets.groups, d, seed, softmax_twice, device, targets.test
     )
-    test = plan.test.cpu()
+    test = schedule.test.cpu()
     truth, groups = torch.from_numpy(targets.codes)[test], targets.groups[test.numpy()]
 
-    def run(chunk: Cells) -> tuple[Float[Tensor, "cell test"], Int[Tensor, "cell test"]]:
-        p = paper.predict(plan, chunk).cpu()
+    def run(chunk: Chunk) -> tuple[Float[Tensor, "cell test"], Int[Tensor, "cell test"]]:
+        p = paper.predict(schedule, chunk).cpu()
         return (p[:, torch.arange(len(test)), truth] + paper.SMOOTHING).log2(), p.argmax(-1)
 
-    size = paper.bytes_per_cell(plan, d)
-    null = map_cells(run, plan.weights.new_zeros(len(x), d), size, device, False)[0].T
+    size = paper.bytes_per_cell(schedule, d)
+    null = map_cells(run, schedule.weights.new_zeros(len(x), d), size, device, False)[0].T
     probe, predicted = (values.T for values in map_cells(run, x, size, device, progress))
-    # The null probe learns too slowly to find skewed shares, and a probe on any constant beats it.
-    # So a cell must also beat the best constant guess, smoothed to the same total.
-    shares = truth.bincount()[truth, None] / len(test) * (1 + len(plan.weights) * paper.SMOOTHING)
+    # The null is trained on zeros, and learns too slowly to find skewed shares: any constant
+    # features beat it. So a cell must also beat the best constant guess, smoothed in the same way.
+    shares = (
+        truth.bincount()[truth, None] / len(test) * (1 + len(schedule.weights) * paper.SMOOTHING)
+    )
     p_value = torch.maximum(
         *(whole_map_p(probe - rival, groups, seed) for rival in (null, shares.log2()))
     )
@@ -191,7 +204,7 @@ def _assemble(
     targets: Targets,
     shape: tuple[int, ...],
     name: str,
-    doubts: tuple[str, ...],
+    cautions: tuple[str, ...],
 ) -> Estimate:
     """Put the examples back in their own order, and the cells in their own shape."""
 
@@ -222,5 +235,59 @@ def _assemble(
         r2,
         targets.names,
         name,
-        doubts,
+        cautions,
     )
+
+
+def _find_warnings(x: Features, targets: Targets) -> tuple[str, ...]:
+    """Whatever in the examples or their split could make the bits mislead."""
+    found = []
+    if not targets.numeric and looks_continuous(targets.names):
+        found.append(
+            f"The labels are {len(targets.names)} different numbers, and were probed as classes "
+            f"with no order. {NUMERIC_REMEDY}"
+        )
+    if targets.test is not None:
+        shared = np.intersect1d(targets.groups[targets.test], targets.groups[~targets.test])
+        if len(shared):
+            found.append(
+                f"{len(shared)} of the groups have both training and test rows, which can inflate "
+                "the bits. Keep each group on one side of the split."
+            )
+    if repeats := _repeated_rows(x, targets):
+        first, *others = repeats[0]
+        second = next(row for row in others if targets.groups[row] != targets.groups[first])
+        found.append(
+            f"{sum(map(len, repeats))} examples have repeated features in different groups, such "
+            f"as examples {first} and {second}. A probe can learn one copy and be scored on its "
+            "duplicate, which invents bits and significance. Give copies one group, or drop them."
+        )
+    return tuple(found)
+
+
+def _repeated_rows(x: Features, targets: Targets) -> list[list[int]]:
+    """Sets of rows that are equal in every cell, and lie in several groups.
+
+    Counts and other discrete features repeat without being copies, so they give no sets.
+    """
+    tied, whole = [list(range(len(x)))], True
+    for values in _columns(x):
+        whole = whole and bool((values == values.round()).all())
+        raw = values.clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8)
+        rows, sets = raw.view(len(x), -1).numpy(), defaultdict(list)
+        for number, members in enumerate(tied):
+            for row in members:
+                sets[number, rows[row].tobytes()].append(row)
+        tied = [own for own in sets.values() if len(own) > 1 and np.ptp(targets.groups[own])]
+        if not tied:
+            return []
+    distinct = len(x) - sum(len(members) - 1 for members in tied)
+    return [] if whole or distinct < _LEAST_DISTINCT else tied
+
+
+def _columns(x: Features) -> Iterator[Float[Tensor, "example feature"]]:
+    """Each cell's first few features and then all, since a few usually tell the rows apart."""
+    for cell in range(math.prod(x.shape[1:-1])):
+        values = read_cells("x", x, range(cell, cell + 1), torch.device("cpu"))[0]
+        yield values[:, :8]
+        yield values

@@ -1,21 +1,27 @@
-"""Read the features of a few cells at a time, and put them on one scale."""
+"""Check the features, and work through them a few cells at a time on one device."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
-from mechprobe.errors import MechprobeError
+from mechprobe.errors import MechprobeError, is_out_of_memory
+from mechprobe.progress import progress_bar
 
 # Temporary tensors of about this size stay in a CPU's cache.
 CACHED_VALUES = 2**17
 
 Features = Float[Tensor, "example *cell d"] | Float[np.ndarray, "example *cell d"]
-Cells = Float[Tensor, "cell example d"]
+Chunk = Float[Tensor, "cell example d"]
 PerFeature = Float[Tensor, "cell 1 d"]
+
+# A CPU is fastest on chunks that stay in its caches, and a GPU on large ones.
+_CPU_CHUNK_BYTES = 2**26
+_GPU_CHUNK_BYTES = 2**30
 
 
 def as_features(name: str, values: Any, examples: int) -> Features:
@@ -47,7 +53,7 @@ def as_features(name: str, values: Any, examples: int) -> Features:
     return features
 
 
-def read_cells(name: str, x: Features, cells: range, device: torch.device) -> Cells:
+def read_cells(name: str, x: Features, cells: range, device: torch.device) -> Chunk:
     """Read some cells, numbered in row-major order, in their own precision."""
     shape = tuple(x.shape[1:-1])
     # Indexing copies these cells alone, where a reshape might copy all of x.
@@ -69,42 +75,55 @@ def read_cells(name: str, x: Features, cells: range, device: torch.device) -> Ce
     return chunk
 
 
-class Centred(NamedTuple):
-    """Features less their `mean`. One that spreads no further than `floor` counts as constant."""
+def choose_device(device: str | torch.device | None, x: Features) -> torch.device:
+    """The device that was asked for, or else where `x` is."""
+    if device is None:
+        device = x.device if isinstance(x, Tensor) else "cpu"
+    try:
+        place = torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError):
+        raise MechprobeError(f'There is no device {device!r} here. Try "cpu".') from None
+    try:
+        torch.empty(0, dtype=torch.float64, device=place)
+    except TypeError:  # Apple's GPUs have no float64.
+        return torch.device("cpu")
+    return place
 
-    values: Cells
-    mean: PerFeature
-    deviation: PerFeature
-    floor: PerFeature
 
+def map_cells(
+    work: Callable[[Chunk], Iterable[Tensor]],
+    x: Features,
+    bytes_per_cell: int,
+    device: torch.device,
+    progress: bool,
+) -> list[Tensor]:
+    """Join, on the CPU, what `work` gives for each chunk. Cells are on the first axis of both.
 
-def centre(x: Cells, rows: slice | Int[Tensor, " row"]) -> Centred:
-    """Centre each feature on its mean over `rows`, in float64.
-
-    Standardising would blow rounding errors up into features, and those can betray the label: they
-    depend on a prompt's length and on its batch. Hence the floor.
+    A chunk that runs out of memory is halved.
     """
-    centred = x.to(torch.float64, memory_format=torch.contiguous_format, copy=True)
-    mean = centred[:, rows].mean(1, keepdim=True)
-    centred -= mean
-    size, deviation = mean.abs(), spread(centred[:, rows])
-    epsilon = torch.finfo(x.dtype).eps
-    # Half precision is too coarse for any margin: real signals are a few of its steps.
-    own, whole = (epsilon / 4, epsilon) if x.itemsize < 4 else (4 * epsilon, 256 * epsilon)
-    # A forward pass leaves errors in proportion to the typical feature, even in a small one. That
-    # looser bound holds only if the whole cell meets it, so features may differ widely in scale.
-    typical = size.maximum(size.median(-1, keepdim=True).values)
-    still = (deviation <= whole * typical).all(-1, keepdim=True)
-    return Centred(centred, mean, deviation, (own * size).masked_fill(still, math.inf))
-
-
-def spread(centred: Cells) -> PerFeature:
-    """Each feature's standard deviation."""
-    cells = max(1, CACHED_VALUES // centred[0].numel())
-    sums = [some.square().sum(1, keepdim=True) for some in centred.split(cells)]
-    return (torch.cat(sums) / centred.shape[1]).sqrt()
-
-
-def unit_scale(deviation: PerFeature, floor: PerFeature) -> PerFeature:
-    """What gives each feature unit variance, or zeroes it if it spreads no further than `floor`."""
-    return torch.where(deviation > floor, 1 / deviation, 0)
+    budget = _CPU_CHUNK_BYTES if device.type == "cpu" else _GPU_CHUNK_BYTES
+    count, size = math.prod(x.shape[1:-1]), max(1, budget // bytes_per_cell)
+    parts, done = [], 0
+    with (
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False),
+        progress_bar("Probing", count, progress) as advance,
+    ):
+        while done < count:
+            cells = range(done, min(done + size, count))
+            try:
+                parts.append([part.cpu() for part in work(read_cells("x", x, cells, device))])
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                if len(cells) == 1:
+                    raise MechprobeError(
+                        f"Probing one cell takes about {bytes_per_cell / 1e9:.1f} GB, which "
+                        f"{device} can't spare. Free some of its memory, probe on another device, "
+                        "or use fewer examples."
+                    ) from error
+                size = len(cells) // 2
+                continue
+            done += len(cells)
+            advance(len(cells))
+    return [torch.cat(part) for part in zip(*parts, strict=True)]

@@ -1,4 +1,4 @@
-"""`LinearProbe`: a fitted probe, frozen, that reads raw activations."""
+"""Freeze the `calibrated` protocol's probes as weights and biases on raw activations."""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,14 +6,19 @@ from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechprobe.errors import MechprobeError
-from mechprobe.probes.gaussian import log_density
-from mechprobe.probes.outliers import Limit, pull_in
-from mechprobe.probes.targets import read_numbers
+from mechprobe.probes.calibrated import fitting
+from mechprobe.probes.calibrated.folds import CrossValidation, cross_validation
+from mechprobe.probes.calibrated.readout import log_density
+from mechprobe.probes.calibrated.standardise import Limit, clip_outliers, standardise
+from mechprobe.probes.features import Chunk, as_features, choose_device, map_cells
+from mechprobe.probes.targets import read_numbers, read_targets
 from mechprobe.stats.groups import encode
+
+_FIELDS = ("weight", "bias", "constant", "doubt", "centre", "metric", "reach", "outlier_doubt")
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,9 +31,9 @@ class LinearProbe:
     Attributes:
         labels: The classes, or the names of the targets.
         constant: What is predicted with no features: the labels' shares, or the targets' means.
-        doubt: The share of a prediction that `bits` holds back, which bounds a mistake's cost.
-        centre: A row is far if `(x - centre) * metric` is longer than `reach`. Its doubt is then
-            `far_doubt`.
+        doubt: The weight that `bits` gives to `constant`, which bounds a mistake's cost.
+        centre: A row is an outlier if `(x - centre) * metric` is longer than `reach`. `bits` then
+            clips it, and its doubt is `outlier_doubt`.
         means: For classes, each label's mean activation.
         covariance: For numbers, that of the probe's held-out errors.
         constant_covariance: For numbers, that of the constant's errors.
@@ -42,7 +47,7 @@ class LinearProbe:
     centre: Float[Tensor, "*cell d_model"]
     metric: Float[Tensor, "*cell d_model"]
     reach: Float[Tensor, "*cell"]
-    far_doubt: Float[Tensor, "*cell"]
+    outlier_doubt: Float[Tensor, "*cell"]
     means: Float[Tensor, "*cell label d_model"] | None = None
     covariance: Float[Tensor, "*cell label label"] | None = None
     constant_covariance: Float[Tensor, "*cell label label"] | None = None
@@ -99,18 +104,18 @@ class LinearProbe:
         """The mean activation of the label `target`, less that of `source`."""
         return self._between(self.means, source, target)
 
-    def pull_in(self, x: Any) -> Float[Tensor, "*example d_model"]:
-        """`x` as the map reads it: a row far beyond those of the fit is moved toward them."""
-        return self._pull_in(x)[0]
-
     def bits(self, x: Any, y: Any) -> Float[Tensor, "example *cell"]:
         """Each example's bits against `constant`, as the map scores them. Labels match by name."""
-        x, far = self._pull_in(x)
+        limit = Limit(self.centre, self.metric, self.reach[..., None])
+        x, outlier = clip_outliers(self._read(x), limit)
         outputs, truth = self._linear(x), self._truth(y)
         if outputs.ndim != self.bias.ndim + 1 or len(outputs) != len(truth):
             raise MechprobeError(f"y has {len(truth)} values. Give x one example for each.")
         truth = truth.view(len(truth), *[1] * self.doubt.ndim, -1)
-        constant, doubt = self.constant.double(), self.far_doubt.where(far, self.doubt).double()
+        constant, doubt = (
+            self.constant.double(),
+            self.outlier_doubt.where(outlier, self.doubt).double(),
+        )
         if self.covariance is None or self.constant_covariance is None:
             ratio = outputs.softmax(-1).lerp(constant, doubt[..., None]) / constant
             return (ratio * truth).sum(-1).log2().float()
@@ -142,12 +147,6 @@ class LinearProbe:
             "use one of those."
         )
 
-    def _pull_in(
-        self, x: Any
-    ) -> tuple[Float[Tensor, "*example d_model"], Bool[Tensor, "*example"]]:
-        limit = Limit(self.centre, self.metric, self.reach[..., None])
-        return pull_in(self._read(x), limit)
-
     def _read(self, x: Any) -> Float[Tensor, "*example d_model"]:
         x = (x.detach().cpu() if isinstance(x, Tensor) else torch.from_numpy(np.array(x))).double()
         shape = (*self.doubt.shape, self.weight.shape[-1])
@@ -173,3 +172,91 @@ class LinearProbe:
         codes, names = encode("y", y)
         columns = torch.tensor([self._column(name) for name in names], dtype=torch.int64)
         return torch.eye(len(self.labels), dtype=torch.float64)[columns[codes]]
+
+
+@dataclass(frozen=True, eq=False)
+class FittedProbes:
+    """`probe` was fitted on every example.
+
+    `by_fold` holds the probes that `v_information` scores. `by_fold[folds[i]]` never saw the group
+    of example `i`.
+    """
+
+    probe: LinearProbe
+    by_fold: tuple[LinearProbe, ...]
+    folds: Int[Tensor, " example"]
+
+
+def fit_linear_probes(
+    x: Any,
+    y: Any,
+    groups: Any = None,
+    seed: int = 0,
+    *,
+    numeric: bool = False,
+    by_fold: bool = False,
+    device: str | torch.device | None = None,
+    progress: bool = False,
+) -> FittedProbes:
+    """Fit a probe for each cell of `x`. The arguments are those of `v_information`.
+
+    Each fold's probes are kept too if `by_fold`, which about doubles the time.
+    """
+    targets = read_targets(y, groups, numeric)
+    features = as_features("x", x, len(targets.codes))
+    place = choose_device(device, features)
+    cv = cross_validation(targets, seed, place, by_fold, final=True)
+    size = fitting.bytes_per_cell(cv, features.shape[-1])
+    tensors = map_cells(lambda chunk: _frozen_tensors(cv, chunk), features, size, place, progress)
+    names = (*_FIELDS, *(("covariance", "constant_covariance") if numeric else ("means",)))
+    *others, probe = (
+        LinearProbe(
+            targets.names,
+            **{
+                name: values[:, p].reshape(features.shape[1:-1] + values.shape[2:]).contiguous()
+                for name, values in zip(names, tensors, strict=True)
+            },
+        )
+        for p in range(len(cv.tune))
+    )
+    sizes = torch.tensor([fold.stop - fold.start for fold in cv.folds])
+    return FittedProbes(
+        probe, tuple(others), torch.repeat_interleave(sizes)[cv.order.cpu().argsort()]
+    )
+
+
+def _frozen_tensors(cv: CrossValidation, x: Chunk) -> list[Tensor]:
+    """A `LinearProbe`'s tensors, each shaped [cell, probe, ...]."""
+    null, scaled = fitting.constant_null(cv), standardise(cv, x)
+    scores = fitting.candidate_scores(cv, scaled.values)
+    fit, useful = fitting.calibrate(cv, null, scores, scaled.doubt)
+    assert fit.readout is not None
+    candidates = [fitting.candidate_weights(cv, scaled.values, p) for p in range(len(cv.tune))]
+    weight = fit.readout.apply(torch.stack(candidates, 2)) * useful[..., None, None]
+    # A candidate scores an example's distance from the mean of those that it was fitted on.
+    middle = cv.tune / cv.tune.sum(1, keepdim=True) @ scaled.values
+    constant = null.fit.expected[..., 0].expand_as(fit.readout.bias)
+    bias = fit.readout.bias.where(useful[..., None], constant if cv.numeric else constant.log())
+    bias = bias - (weight @ middle[..., None])[..., 0]
+    weight = weight * scaled.scale[:, None]
+    if cv.numeric:
+        weight = weight * cv.scale[:, None]
+        bias, constant = (values * cv.scale + cv.offset for values in (bias, constant))
+        assert fit.covariance is not None and null.fit.covariance is not None
+        own = fit.covariance.where(useful[..., None, None], null.fit.covariance)
+        both = torch.broadcast_tensors(own, null.fit.covariance)
+        extra = [covariance * cv.scale.outer(cv.scale) for covariance in both]
+    else:
+        # Adding one value to every label's logit changes no probability, so centre them.
+        weight, bias = (values - values.mean(2, keepdim=True) for values in (weight, bias))
+        members = cv.targets.T * cv.tune[:, None]
+        members = members / members.sum(2, keepdim=True)
+        extra = [(members @ x[:, None, cv.order].double()).float()]
+    # The bias makes up for the rounded weights, which matters where activations lie far from 0.
+    weight = weight.float()
+    bias = bias - (weight.double() @ scaled.mean[..., None])[..., 0]
+    centre, metric, reach = (part.expand(-1, len(cv.tune), -1) for part in scaled.limit)
+    doubt = bias.new_full(bias.shape[:2], 0.5 / cv.units)
+    outlier_doubt = scaled.outlier_doubt[:, 0].expand_as(doubt)
+    limit = [centre.float(), metric.float(), reach[..., 0], outlier_doubt]
+    return [weight, bias.float(), constant, doubt, *limit, *extra]

@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.optim.adam import adam
 
-from mechprobe.probes.features import Cells
+from mechprobe.probes.features import Chunk
 from mechprobe.probes.splits import holdout
 from mechprobe.stats.groups import Codes
 from mechprobe.stats.seeds import generator
@@ -22,7 +22,7 @@ SMOOTHING = 0.01
 
 
 @dataclass(frozen=True)
-class Plan:
+class Schedule:
     """What all cells share: the split, the order of training and the initial weights.
 
     The last column of `weights` is the bias. `softmax_twice` takes the cross-entropy of
@@ -36,7 +36,7 @@ class Plan:
     softmax_twice: bool
 
 
-def make_plan(
+def make_schedule(
     labels: Codes,
     groups: Codes,
     d: int,
@@ -44,7 +44,7 @@ def make_plan(
     softmax_twice: bool,
     device: torch.device,
     mask: Bool[np.ndarray, " example"] | None = None,
-) -> Plan:
+) -> Schedule:
     """Draw the split, each epoch's order, and weights as `torch.nn.Linear` draws them.
 
     `mask` marks the test rows, in place of a drawn split.
@@ -56,7 +56,7 @@ def make_plan(
     random = generator(seed, "training")
     epochs = np.stack([random.permutation(train.numpy()) for _ in range(EPOCHS)])
     weights = random.uniform(-1, 1, (labels.max() + 1, d + 1)) / math.sqrt(d)
-    return Plan(
+    return Schedule(
         labels=torch.as_tensor(labels, device=device),
         test=test.to(device),
         epochs=torch.as_tensor(epochs, device=device),
@@ -65,25 +65,25 @@ def make_plan(
     )
 
 
-def bytes_per_cell(plan: Plan, d: int) -> int:
+def bytes_per_cell(schedule: Schedule, d: int) -> int:
     """About how much memory `predict` takes for each cell."""
-    return 4 * (d + 1) * (2 * len(plan.labels) + 4 * len(plan.weights))
+    return 4 * (d + 1) * (2 * len(schedule.labels) + 4 * len(schedule.weights))
 
 
-def predict(plan: Plan, x: Cells) -> Float[Tensor, "cell test label"]:
+def predict(schedule: Schedule, x: Chunk) -> Float[Tensor, "cell test label"]:
     """Train a probe per cell, and give its probabilities for the held-out examples."""
     cells, examples, d = x.shape
-    rows = plan.weights.new_ones(examples, cells, d + 1)
+    rows = schedule.weights.new_ones(examples, cells, d + 1)
     rows[..., :d] = x.transpose(0, 1)
-    targets = torch.nn.functional.one_hot(plan.labels).float()
-    weights = plan.weights.repeat(cells, 1, 1)
+    targets = torch.nn.functional.one_hot(schedule.labels).float()
+    weights = schedule.weights.repeat(cells, 1, 1)
     gradient, first, second = (torch.zeros_like(weights) for _ in range(3))
     steps = weights.new_zeros(())
-    for epoch in plan.epochs:
+    for epoch in schedule.epochs:
         for batch, wanted in zip(epoch.split(BATCH), targets[epoch].T.split(BATCH, 1), strict=True):
             inputs = rows.index_select(0, batch).transpose(0, 1)
             p = torch.bmm(weights, inputs.mT).softmax(1)
-            if plan.softmax_twice:
+            if schedule.softmax_twice:
                 outer = p.softmax(1) - wanted
                 error = p * (outer - (outer * p).sum(1, keepdim=True))
             else:
@@ -94,4 +94,4 @@ def predict(plan: Plan, x: Cells) -> Float[Tensor, "cell test label"]:
                 fused=True, amsgrad=False, maximize=False,
                 lr=LEARNING_RATE, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0.0,
             )  # fmt: skip
-    return (rows[plan.test].transpose(0, 1) @ weights.mT).softmax(-1)
+    return (rows[schedule.test].transpose(0, 1) @ weights.mT).softmax(-1)

@@ -1,27 +1,34 @@
-"""The protocols by name, which the command line lists without waiting for torch."""
+"""The protocols by name, which the command line checks without waiting for torch."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, get_args
+from typing import Any
 
+from mechprobe.arguments import choose
 from mechprobe.errors import MechprobeError
 
-Protocol = Literal["calibrated", "calibrated-1", "paper", "paper-code"]
+PROTOCOLS = ("calibrated", "paper", "paper-code")
+# The first release's estimator. It can't be run, but stored results and probes name it.
+RETIRED = "calibrated-1"
 
-PROTOCOLS: tuple[Protocol, ...] = get_args(Protocol)
 
-
-def check_protocol(protocol: str, numeric: bool) -> None:
-    """Refuse numbers under a protocol that knows only classes."""
+def check_protocol(protocol: str, numeric: bool = False) -> None:
+    """Refuse an unknown protocol, and numbers under one that knows only classes."""
+    if protocol == RETIRED:
+        raise MechprobeError(
+            f'The estimator "{RETIRED}" has been removed. Use "calibrated", or install mechprobe '
+            "at commit 6a74e7c to reproduce its numbers. Stored results and probes still open."
+        )
+    choose("protocol", protocol, PROTOCOLS)
     if numeric and protocol != "calibrated":
         raise MechprobeError(f'A numeric target needs protocol="calibrated", not "{protocol}".')
 
 
 def estimator_name(protocol: str) -> str:
-    """What a protocol stands for today. `calibrated` is always the newest of its line."""
+    """The versioned name that a result stores, so that bits of two versions are never mixed."""
     return "calibrated-2" if protocol == "calibrated" else protocol
 
 
 def stored_estimator(attributes: Mapping[str, Any]) -> str:
-    """What made a result. One that doesn't say dates from when `calibrated` was `calibrated-1`."""
+    """What made a result. Only the first release's results don't say."""
     protocol = attributes["protocol"]
-    return attributes.get("estimator") or ("calibrated-1" if protocol == "calibrated" else protocol)
+    return attributes.get("estimator") or (RETIRED if protocol == "calibrated" else protocol)

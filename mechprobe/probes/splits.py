@@ -127,9 +127,9 @@ def shuffle_labels(
 ) -> list[Any]:
     """Permute the labels so that they say nothing of the examples, yet sit in groups as before.
 
-    Groups of one label trade labels with each other, in whole runs, so they stay of one label as
-    far as their sizes allow. Groups of several labels trade with those of their own size, in a
-    new order, so twins keep different labels. If `numeric`, an example's targets move together.
+    Groups with a single label exchange labels among themselves, and keep a single one as far as
+    their sizes allow. Mixed groups exchange labels with mixed groups of their own size, in a new
+    order, so twins keep different labels. If `numeric`, an example's targets move together.
     """
     if numeric and (values := np.asarray(y)).ndim == 2:
         y = [tuple(row) for row in values.tolist()]

@@ -1,7 +1,7 @@
 """P-values and intervals that allow for every cell at once."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +17,28 @@ _DRAWS = 1999
 
 # More groups than this are treated in random bundles, which is as valid and bounds the cost.
 _MAX_BUNDLES = 512
+
+
+class Summary(NamedTuple):
+    """Each cell's mean, the ends of its own 95% interval, and its whole-map p-value."""
+
+    mean: PerCell
+    low: PerCell
+    high: PerCell
+    p_value: PerCell
+
+
+def summarize_scores(
+    pointwise: Pointwise, groups: Any = None, seed: int = 0, *, two_sided: bool = False
+) -> Summary:
+    """Summarise scores that are independent between groups. NaN marks an unscored example.
+
+    With g scored groups no p-value is under 1 / 2^g, or twice that if `two_sided`. A cell with no
+    scores has NaN throughout.
+    """
+    mean, low, high = interval(pointwise, groups)
+    p_value = whole_map_p(pointwise, groups, seed, two_sided=two_sided)
+    return Summary(mean, low, high, p_value.where(~mean.isnan(), mean))
 
 
 def whole_map_p(

@@ -65,6 +65,7 @@ def test_bits_are_a_lower_bound_when_features_outnumber_examples():
     assert 0.05 < bits.mean() < case.true_bits(2.5)
 
 
+@pytest.mark.slow
 def test_bits_are_no_fewer_than_scikit_learns():
     case = design([60] * 2, d=24)
     x = case.draw(np.random.default_rng(0), 2, 1.5).astype(float)
@@ -159,20 +160,18 @@ def test_an_examples_bits_owe_nothing_to_the_rest_of_its_fold(data):
 @pytest.mark.parametrize(
     ("d", "conditional", "released"),
     [
-        (6, False, [1.5493723832, 1.4179776678]),
-        (6, True, [0.757719244, 0.188243231]),
-        (70, False, [0.9548413621, 0.504332564]),
-        (70, True, [0.3748710875, -0.104684131]),
+        (6, False, [1.5453134891, 1.5152136379]),
+        (6, True, [0.74151443, 0.7367502438]),
+        (70, False, [1.5398351317, 1.5267901477]),
+        (70, True, [0.6580591594, 0.6054340803]),
     ],
 )
-def test_the_first_version_gives_the_bits_of_release_f8e7405(d, conditional, released):
+def test_the_estimator_gives_the_bits_of_release_6a74e7c(d, conditional, released):
+    """Other bits need a new `estimator` name, so that stored results are never mixed with them."""
     x, y = np.random.default_rng(0).standard_normal((60, 2, d)), np.arange(60) % 3
     x[np.arange(60), :, y] += 4
     x[0, 1] *= 30
     baseline = x[:, 0, :1] if conditional else None
-    estimate = mp.v_information(x, y, "calibrated-1", np.arange(60) // 2, baseline=baseline)
+    estimate = mp.v_information(x, y, groups=np.arange(60) // 2, baseline=baseline)
     assert estimate.bits.tolist() == pytest.approx(released, abs=1e-7)
-    assert (estimate.estimator, mp.v_information(x, y).estimator) == (
-        "calibrated-1",
-        "calibrated-2",
-    )
+    assert estimate.estimator == "calibrated-2"

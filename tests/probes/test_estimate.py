@@ -4,7 +4,7 @@ import torch
 
 import mechprobe as mp
 from benchmarks.designs import design
-from mechprobe.probes import chunks as module
+from mechprobe.probes import features as module
 from mechprobe.probes.protocols import PROTOCOLS
 
 CASE = design([10] * 3, d=8)
@@ -109,6 +109,7 @@ def spoilt(value):
         ({"y": [f"id {n // 3}" for n in range(60000)]}, "20,000, and a probe takes at most 1,000"),
         ({"seed": 0.5}, "seed takes a whole number"),
         ({"device": "abacus"}, "no device 'abacus'"),
+        ({"protocol": "calibrated-1"}, "has been removed.*install mechprobe at commit 6a74e7c"),
         ({"protocol": "papers"}, "paper-code"),
         ({"protocol": "paper", "baseline": X[:, 0, 0]}, "A baseline needs"),
         ({"protocol": "calibrated", "baseline": X}, r"Give \(examples, k\)"),

@@ -18,6 +18,7 @@ from benchmarks.designs import DESIGNS, HARD_DESIGNS, design, mixed, numbers, ra
         ("2 labels of 10", "paper"),
     ],
 )
+@pytest.mark.slow
 def test_maps_of_noise_raise_few_false_alarms(name, protocol):
     alarms, _ = noise([DESIGNS[name]] * 40, protocol, cells=8)
     assert 40 * alarms <= stats.binom.ppf(0.95, 40, 0.05)
@@ -28,17 +29,18 @@ def test_maps_of_noise_raise_few_false_alarms(name, protocol):
     [
         ("2 labels of 10, 32 features", "calibrated"),
         ("12 groups of 10, each with one odd label", "calibrated"),
-        ("12 groups of 10, each with one odd label", "calibrated-1"),
         ("12 groups of 2 labels with 5 paraphrases each", "calibrated"),
         ("A label in 3 groups of 20, among 100 lone examples", "calibrated"),
         ("Numbers in 10 groups of 8, 4 features", "calibrated"),
     ],
 )
+@pytest.mark.slow
 def test_large_maps_of_few_independent_examples_raise_few_false_alarms(name, protocol):
     alarms, _ = noise([HARD_DESIGNS[name]] * 15, protocol, cells=100)
     assert 15 * alarms <= stats.binom.ppf(0.95, 15, 0.05)
 
 
+@pytest.mark.slow
 def test_random_designs_and_their_controls_raise_few_false_alarms():
     random = np.random.default_rng(0)
     cases = [random_design(random, numeric=n % 3 == 0) for n in range(12)]
@@ -81,6 +83,7 @@ def test_repeated_rows_in_different_groups_get_a_warning(recwarn):
         "Numbers in 20 groups of 5",
     ],
 )
+@pytest.mark.slow
 def test_a_planted_cell_is_found(name):
     assert planted_found(DESIGNS[name], maps=10, signal=5) >= 0.8
 
@@ -96,9 +99,11 @@ def test_a_planted_cell_is_found(name):
     ],
     ids=["few", "skewed", "unequal-groups", "numbers", "paper"],
 )
+@pytest.mark.slow
 def test_intervals_cover_the_probes_score_on_fresh_data(case, protocol):
     assert coverage(case, protocol, signal=1.5, trials=60, batch=30) >= 0.9
 
 
+@pytest.mark.slow
 def test_intervals_cover_where_each_label_of_a_balanced_group_fails_as_one():
     assert coverage(mixed(10, 20, 10), "calibrated", signal=2, trials=100) >= 0.93

@@ -4,8 +4,7 @@ import torch
 from sklearn.linear_model import LogisticRegression
 
 import mechprobe as mp
-from mechprobe.probes.fitter import fit_linear_probes
-from mechprobe.probes.linear import LinearProbe
+from mechprobe.probes.linear import LinearProbe, fit_linear_probes
 
 GROUPS = np.arange(90) // 2
 

@@ -63,6 +63,7 @@ def test_one_target_is_a_column_and_a_table_names_its_targets():
 
 
 @pytest.mark.parametrize("tails", [1, 2])
+@pytest.mark.slow
 def test_heavy_tails_invent_nothing_and_hide_no_signal(tails):
     alarms = 0
     for seed in range(15):

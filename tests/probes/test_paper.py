@@ -17,26 +17,26 @@ def test_paper_protocols_equal_a_plain_loop(protocol, case):
     x = torch.from_numpy(case.draw(np.random.default_rng(0), 2, signal=3))
     x *= torch.tensor([[1.0], [20.0]])
     labels, twice = torch.from_numpy(case.labels), protocol == "paper-code"
-    plan = paper.make_plan(case.labels, case.groups, case.d, 7, twice, torch.device("cpu"))
+    schedule = paper.make_schedule(case.labels, case.groups, case.d, 7, twice, torch.device("cpu"))
     estimate = mp.v_information(x, labels, protocol, case.groups, seed=7)
 
-    null, _ = plain_loop(torch.zeros_like(x[:, 0]), labels, plan, twice)
+    null, _ = plain_loop(torch.zeros_like(x[:, 0]), labels, schedule, twice)
     for cell in range(2):
-        probe, accuracy = plain_loop(x[:, cell], labels, plan, twice)
-        assert (estimate.pointwise[plan.test, cell] - (probe - null)).abs().max() < 2e-4
+        probe, accuracy = plain_loop(x[:, cell], labels, schedule, twice)
+        assert (estimate.pointwise[schedule.test, cell] - (probe - null)).abs().max() < 2e-4
         assert estimate.bits[cell].item() == pytest.approx((probe - null).mean().item(), abs=1e-4)
         assert estimate.accuracy[cell] == accuracy
-    assert estimate.pointwise[plan.epochs[0]].isnan().all()
+    assert estimate.pointwise[schedule.epochs[0]].isnan().all()
 
 
 def test_each_epoch_visits_every_training_example_once_in_a_new_order():
     case = design([25, 25])
-    plan = paper.make_plan(case.labels, case.groups, 16, 0, False, torch.device("cpu"))
-    assert plan.epochs.shape == (15, 40)
-    assert len(plan.epochs.unique(dim=0)) == 15
-    for epoch in plan.epochs:
-        assert sorted([*epoch.tolist(), *plan.test.tolist()]) == list(range(50))
-    assert 0.2 < plan.weights.abs().max() <= 16**-0.5
+    schedule = paper.make_schedule(case.labels, case.groups, 16, 0, False, torch.device("cpu"))
+    assert schedule.epochs.shape == (15, 40)
+    assert len(schedule.epochs.unique(dim=0)) == 15
+    for epoch in schedule.epochs:
+        assert sorted([*epoch.tolist(), *schedule.test.tolist()]) == list(range(50))
+    assert 0.2 < schedule.weights.abs().max() <= 16**-0.5
 
 
 def test_skewed_shares_give_the_paper_bits_but_no_significance():

@@ -4,7 +4,7 @@ import torch
 from scipy.stats import zscore
 
 import mechprobe as mp
-from mechprobe.probes.permutation import fit_by_labelling, permute
+from mechprobe.probes.calibrated.inference import fit_by_labelling, permute
 
 CPU = torch.device("cpu")
 

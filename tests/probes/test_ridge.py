@@ -5,9 +5,13 @@ import pytest
 import torch
 from sklearn.linear_model import Ridge
 
-from mechprobe.probes.gram import gram_matrix
-from mechprobe.probes.ridge import TALL_PENALTIES, WIDE_PENALTIES, nested_scores
-from mechprobe.probes.ridge import Ridge as Settings
+from mechprobe.probes.calibrated.ridge import (
+    TALL_PENALTIES,
+    WIDE_PENALTIES,
+    gram_matrix,
+    nested_scores,
+)
+from mechprobe.probes.calibrated.ridge import Ridge as Settings
 
 
 @pytest.mark.parametrize(
@@ -16,23 +20,23 @@ from mechprobe.probes.ridge import Ridge as Settings
 @pytest.mark.parametrize(
     ("d", "grid"), [(5, TALL_PENALTIES), (24, WIDE_PENALTIES), (50, WIDE_PENALTIES)]
 )
-@pytest.mark.parametrize("unshrink", [None, "all"])
-def test_every_inner_and_outer_score_equals_a_refit_without_those_folds(d, grid, edges, unshrink):
+@pytest.mark.parametrize("by_target", [False, True])
+def test_every_inner_and_outer_score_equals_a_refit_without_those_folds(d, grid, edges, by_target):
     random = np.random.default_rng(0)
     cells, targets = random.standard_normal((2, 30, d)), np.eye(3)[random.integers(0, 3, 30)]
     cells = (cells - cells.mean(1, keepdims=True)) * [[[1]], [[7]]]
     folds = [slice(*span) for span in pairwise(edges)]
     scores = nested_scores(
-        torch.from_numpy(cells), torch.from_numpy(targets), folds, Settings(grid, unshrink)
+        torch.from_numpy(cells), torch.from_numpy(targets), folds, Settings(grid, by_target)
     )
     for cell, penalty, outer, inner in np.ndindex(2, len(grid), len(folds), len(folds)):
         x, train = cells[cell], np.ones(30, dtype=bool)
         train[folds[outer]] = train[folds[inner]] = False
         ridge = Ridge(grid[penalty] * np.square(x).sum() / min(30, d)).fit(x[train], targets[train])
         expected = ridge.predict(x[folds[inner]]) - targets[train].mean(0)
-        if unshrink:
-            fitted = ridge.predict(x[train]) - targets[train].mean(0)
-            expected *= (fitted * targets[train]).sum() / np.square(fitted).sum()
+        fitted, axis = ridge.predict(x[train]) - targets[train].mean(0), 0 if by_target else None
+        squares = np.square(fitted).sum(axis) + 1e-30  # A label may be absent from training.
+        expected *= (fitted * targets[train]).sum(axis) / squares
         got = scores[cell, penalty, outer, :, folds[inner]].T
         np.testing.assert_allclose(got, expected, atol=1e-8)
 
@@ -54,7 +58,7 @@ def test_float32_factorisations_give_the_scores_of_float64(d):
         folds,
     )
     single, double = (
-        nested_scores(*data, Settings((0.03, 5), "each", dtype))
+        nested_scores(*data, Settings((0.03, 5), True, dtype))
         for dtype in (torch.float32, torch.float64)
     )
     torch.testing.assert_close(single, double, atol=5e-3, rtol=0)

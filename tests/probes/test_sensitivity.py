@@ -1,11 +1,11 @@
-"""Signals that the first version of the estimator missed."""
+"""Sparse signals among many features, and outliers."""
 
 import numpy as np
 import pytest
 
 import mechprobe as mp
 from benchmarks.designs import design
-from mechprobe.probes.fitter import fit_linear_probes
+from mechprobe.probes.linear import fit_linear_probes
 
 
 def test_a_feature_per_label_among_many_gives_most_of_the_true_bits():
@@ -22,7 +22,7 @@ def test_one_telling_feature_among_thousands_is_read(numeric):
     assert estimate.bits > 0.9 and estimate.p_value < 0.01
 
 
-def test_screening_noise_finds_nothing():
+def test_the_best_of_many_noisy_features_gives_nothing():
     x = np.random.default_rng(0).standard_normal((60, 10, 4096))
     estimate = mp.v_information(x, np.arange(60) % 2)
     assert estimate.bits.mean() < 0.01 and estimate.p_value.min() > 0.05
@@ -46,13 +46,13 @@ def test_one_huge_row_costs_little_and_a_kept_probe_scores_it_alike(d, numeric):
 
 
 @pytest.mark.parametrize("d", [1, 40])
-def test_a_rare_label_whose_rows_are_all_far_is_still_read(d):
+def test_a_rare_label_whose_rows_are_all_outliers_is_still_read(d):
     y = np.arange(200) < 20
     x = np.random.default_rng(0).standard_normal((200, d)) + 1000 * y[:, None]
     assert mp.v_information(x, y).bits.item() == pytest.approx(0.469, abs=0.03)
 
 
-def test_features_that_follow_a_heavy_tailed_target_are_not_pulled_in():
+def test_features_that_follow_a_heavy_tailed_target_are_not_clipped():
     random = np.random.default_rng(0)
     y = random.standard_cauchy(300)
     assert (

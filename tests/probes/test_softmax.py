@@ -3,7 +3,7 @@ import torch
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 
-from mechprobe.probes.softmax import fit_softmax
+from mechprobe.probes.calibrated.readout import fit_softmax
 
 
 def test_each_probe_reaches_the_least_loss_on_its_own_examples():

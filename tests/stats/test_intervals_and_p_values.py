@@ -4,9 +4,8 @@ import torch
 from scipy import stats
 
 from mechprobe.stats.intervals import interval
-from mechprobe.stats.scores import summarize_scores
 from mechprobe.stats.student import mean_interval
-from mechprobe.stats.whole_map import whole_map_interval, whole_map_p
+from mechprobe.stats.whole_map import summarize_scores, whole_map_interval, whole_map_p
 
 
 def test_plain_samples_get_students_interval():

@@ -1,4 +1,4 @@
-"""What all cells share: which examples train, tune and test each probe."""
+"""Nested cross-validation: which examples train, tune and test each probe, in every cell."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -14,7 +14,7 @@ from mechprobe.stats.groups import Codes, encode
 
 
 @dataclass(frozen=True)
-class Plan:
+class CrossValidation:
     """Examples are sorted by fold, with a user's test rows last. `order` says where each came from.
 
     A cell has a probe for each row of `tune`, which is 1 at the examples that the probe learns
@@ -22,7 +22,7 @@ class Plan:
     which comes last, learns from all folds.
 
     Numeric `targets` are standardised: times `scale`, plus `offset`, gives them back. `units`
-    counts the examples that can be taken as independent. `version` is that of the estimator.
+    counts the examples that can be taken as independent.
     """
 
     order: Int[Tensor, " example"]
@@ -36,7 +36,6 @@ class Plan:
     scale: Float[Tensor, " target"]
     groups: Int[Tensor, " example"]
     units: int
-    version: int
 
     @property
     def training(self) -> slice:
@@ -60,14 +59,13 @@ class Plan:
         return torch.cat([values[:, p, ..., rows] for p, rows in enumerate(self.scored)], -1)
 
 
-def make_plan(
+def cross_validation(
     targets: Targets,
     seed: int,
     device: torch.device,
-    protocol: str,
     by_fold: bool = True,
     final: bool = False,
-) -> Plan:
+) -> CrossValidation:
     """Split the examples. With test rows of the user's own, there is a final probe and no other."""
     count = len(targets.codes)
     train = np.ones(count, dtype=bool) if targets.test is None else ~targets.test
@@ -88,7 +86,7 @@ def make_plan(
     offset, scale = np.zeros(len(targets.names)), np.ones(len(targets.names))
     if targets.numeric:
         offset, scale = targets.values[train].mean(0), targets.values[train].std(0)
-    return Plan(
+    return CrossValidation(
         order=torch.as_tensor(order, device=device),
         folds=spans,
         tune=torch.as_tensor(tune, device=device),
@@ -100,11 +98,10 @@ def make_plan(
         scale=torch.as_tensor(scale, device=device),
         groups=torch.as_tensor(targets.groups[order], device=device),
         units=_count_units(targets.codes[train], targets.groups[train]),
-        version=1 if protocol == "calibrated-1" else 2,
     )
 
 
 def _count_units(codes: Codes, groups: Codes) -> int:
-    """A group of one label may be one example many times over, so it counts once."""
+    """A group with a single label counts once, since its examples may be near copies."""
     pure = np.bincount(np.unique(np.stack([groups, codes]), axis=1)[0]) == 1
     return int(pure.sum() + (~pure[groups]).sum())
