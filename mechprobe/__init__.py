@@ -18,15 +18,15 @@ if TYPE_CHECKING:
     from mechprobe.analyses.arrays import as_activations
     from mechprobe.analyses.capture import capture
     from mechprobe.analyses.compare import compare
-    from mechprobe.analyses.fit import fit_probes
-    from mechprobe.analyses.fitted import load_probes
     from mechprobe.analyses.lens import lens
     from mechprobe.analyses.patch import patch
     from mechprobe.analyses.probe import probe
     from mechprobe.analyses.repair import fit_adapter
     from mechprobe.analyses.steering import dose_response
-    from mechprobe.analyses.transfer import transfer
-    from mechprobe.analyses.transfer_matrices import transfer_by_layer, transfer_by_task
+    from mechprobe.analyses.transfer.fit import fit_probes
+    from mechprobe.analyses.transfer.frozen import load_probes
+    from mechprobe.analyses.transfer.matrices import transfer_by_layer, transfer_by_task
+    from mechprobe.analyses.transfer.transfer import transfer
     from mechprobe.edits.adapter import load_adapter
     from mechprobe.edits.erase import Erase
     from mechprobe.edits.gap import Gap
@@ -60,14 +60,14 @@ _HOMES = {
     "compare": "analyses.compare",
     "dose_response": "analyses.steering",
     "fit_adapter": "analyses.repair",
-    "fit_probes": "analyses.fit",
+    "fit_probes": "analyses.transfer.fit",
     "generate": "generation.generate",
     "hardest": "results.summary",
     "lens": "analyses.lens",
     "load_activations": "results.activations",
     "load_adapter": "edits.adapter",
     "load_model": "models.load",
-    "load_probes": "analyses.fitted",
+    "load_probes": "analyses.transfer.frozen",
     "load_result": "results.store",
     "patch": "analyses.patch",
     "probe": "analyses.probe",
@@ -76,9 +76,9 @@ _HOMES = {
     "save_result": "results.store",
     "sweep": "sweeps.sweep",
     "train_toy": "toy.train",
-    "transfer": "analyses.transfer",
-    "transfer_by_layer": "analyses.transfer_matrices",
-    "transfer_by_task": "analyses.transfer_matrices",
+    "transfer": "analyses.transfer.transfer",
+    "transfer_by_layer": "analyses.transfer.matrices",
+    "transfer_by_task": "analyses.transfer.matrices",
     "v_information": "probes.estimate",
 }
 

@@ -9,10 +9,7 @@ import torch
 from sklearn.linear_model import LogisticRegression
 
 import mechprobe as mp
-from mechprobe.analyses.arrays import as_activations
-from mechprobe.analyses.fit import fit_probes
-from mechprobe.analyses.fitted import load_probes
-from mechprobe.analyses.transfer import transfer
+from mechprobe import as_activations, fit_probes, load_probes, transfer
 
 
 def simulated(count, seed=0):
@@ -53,6 +50,14 @@ def test_a_model_and_its_activations_give_the_same_probes(llama, places):
     ]:
         with pytest.raises(mp.MechprobeError, match=message):
             probes.at(**cell)
+
+
+@pytest.mark.parametrize(
+    ("protocol", "remedy"), [("paper", 'protocol="calibrated"'), ("calibrated-1", "6a74e7c")]
+)
+def test_only_calibrated_probes_are_kept(protocol, remedy):
+    with pytest.raises(mp.MechprobeError, match=remedy):
+        fit_probes(as_activations(*simulated(40)), protocol=protocol)
 
 
 def test_test_rows_are_never_fitted_on():
@@ -106,9 +111,10 @@ def test_damaged_files_are_refused(tmp_path):
         load_probes(path)
 
 
+@pytest.mark.slow
 def test_version_1_opens_without_the_model_libraries(stored):
     code = (
-        "import sys; from mechprobe.analyses.fitted import load_probes\n"
+        "import sys; from mechprobe import load_probes\n"
         "one = load_probes(sys.argv[1]).at('resid_post', 1, 'last')\n"
         "print(*one.predict([[47, 50, 50, 50, 50], [55, 50, 50, 50, 50]]),"
         " {'transformers', 'transformer_lens'} & set(sys.modules))"

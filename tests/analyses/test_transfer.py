@@ -5,15 +5,13 @@ import json
 
 import numpy as np
 import pytest
+import torch
+from scipy.special import logsumexp
 from scipy.stats import spearmanr
 from sklearn import metrics
 
 import mechprobe as mp
-from mechprobe.analyses.arrays import as_activations
-from mechprobe.analyses.fit import fit_probes
-from mechprobe.analyses.transfer import Transfer, transfer
-from mechprobe.analyses.transfer_matrices import transfer_by_layer, transfer_by_task
-from mechprobe.plot.matrices import transfer_matrix
+from mechprobe import as_activations, fit_probes, transfer, transfer_by_layer, transfer_by_task
 from tests.checkpoints import save_checkpoint
 
 
@@ -48,6 +46,36 @@ def test_measures_are_scikit_learns_and_labels_match_by_name(labels):
     for name in ("auroc", "accuracy"):
         assert 0.5 < result[f"{name}_low"] < result[name] < result[f"{name}_high"] <= 1
     assert not result.out_of_fold.any()
+
+
+def test_auroc_ranks_examples_whose_probabilities_round_to_one():
+    probes = fit_probes(as_activations(*simulated(0, labels=3)))
+    x, y = simulated(1, labels=3)
+    result = transfer(probes, as_activations(300 * x, y))
+    logits = probes.at().decision_function(300 * x[:, 0]).double().numpy()
+    assert (probes.at().predict_proba(300 * x[:, 0]) == 1).sum() > 100
+    areas = [
+        metrics.roc_auc_score(y == int(label), logits[:, n] - logsumexp(np.delete(logits, n, 1), 1))
+        for n, label in enumerate(probes.labels)
+    ]
+    assert result.auroc.item() == pytest.approx(np.mean(areas), abs=1e-6)
+
+
+def test_no_tensor_grows_with_the_square_of_the_labels():
+    rows, labels, sizes = 1000, 20, []
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            made = function(*args, **(kwargs or {}))
+            if torch.is_tensor(made) and rows in made.shape:
+                sizes.append(made.numel())
+            return made
+
+    probes = fit_probes(as_activations(*simulated(0, labels=labels)))
+    acts = as_activations(*simulated(1, count=rows, labels=labels))
+    with Watch():
+        transfer(probes, acts)
+    assert max(sizes) == rows * labels
 
 
 def test_numbers_get_r2_and_targets_match_by_name():
@@ -89,6 +117,7 @@ def test_favouring_the_commonest_label_is_not_transfer():
     assert "A constant guess could get 0.53 bits" in notes(result)
 
 
+@pytest.mark.slow
 def test_intervals_cover_the_truth():
     probes = fit_probes(as_activations(*simulated(0, [1] * 100)))
     truth = transfer(probes, as_activations(*simulated(1, [0.5] * 100, count=1500)))
@@ -191,9 +220,10 @@ def test_labels_must_be_known(llama, task):
     assert two.auroc.notnull().all()
 
 
+@pytest.mark.slow
 def test_a_sweep_keys_resumes_and_reports_it(llama, places, tmp_path):
     flipped = dataclasses.replace(places, name="flipped", labels=places.labels[::-1])
-    options = {"analysis": Transfer, "positions": "paint:last", "sites": "resid_post"}
+    options = {"analysis": "transfer", "positions": "paint:last", "sites": "resid_post"}
     first, again = (mp.sweep(llama, [places], tmp_path, test=flipped, **options) for _ in "ab")
     assert [run.status for run in (*first.runs, *again.runs)] == ["new", "reused"]
     assert first.runs[0].protocol == "transfer to flipped"
@@ -202,6 +232,18 @@ def test_a_sweep_keys_resumes_and_reports_it(llama, places, tmp_path):
     np.testing.assert_allclose(result.bits, transfer(probes, llama, flipped).bits)
     assert (result.outcome == "reverses").all()
     assert mp.sweep(llama, [places], tmp_path, test=places, **options).runs[0].status == "new"
+
+
+@pytest.mark.parametrize(
+    ("options", "remedy"),
+    [
+        ({"analysis": "transfer"}, "Give one as test="),
+        ({"analysis": "transfer_by_task", "layers": 1}, "Give a list as others="),
+    ],
+)
+def test_a_sweep_with_no_task_to_test_on_names_the_option(llama, places, tmp_path, options, remedy):
+    with pytest.raises(mp.MechprobeError, match=remedy):
+        mp.sweep(llama, [places], tmp_path, **options)
 
 
 def test_the_task_matrix_holds_each_pairs_transfer():
@@ -214,7 +256,12 @@ def test_the_task_matrix_holds_each_pairs_transfer():
     )
     assert matrix.outcome.values[2].tolist() == ["reverses", "reverses", "transfers"]
     np.testing.assert_array_equal(matrix.out_of_fold, np.eye(3))
-    assert all(transfer_matrix(matrix, measure=name).axes for name in (None, "bits", "accuracy"))
+    np.testing.assert_allclose(matrix.pointwise.mean("example"), matrix.bits, atol=1e-5)
+    np.testing.assert_allclose(matrix.pointwise[240:, 0, 2], alone.pointwise.squeeze(), atol=1e-5)
+    assert matrix.label.values.tolist() == [label for acts in sets for label in acts.labels]
+    assert all(
+        mp.plot.transfer_matrix(matrix, measure=name).axes for name in (None, "bits", "accuracy")
+    )
     with pytest.raises(mp.MechprobeError, match="its own name"):
         transfer_by_task([sets[0]] * 2, layer=1)
 
@@ -229,8 +276,9 @@ def test_the_layer_matrix_is_scored_out_of_fold():
         *["nothing"] * 7,
         "transfers",
     ]
+    np.testing.assert_allclose(matrix.pointwise.mean("example"), matrix.bits, atol=1e-5)
     assert (matrix.outcome[2:9] == "nothing").all()
-    assert transfer_matrix(matrix).axes
+    assert mp.plot.transfer_matrix(matrix).axes
 
 
 def test_the_matrices_take_a_model(llama, places):
@@ -239,3 +287,11 @@ def test_the_matrices_take_a_model(llama, places):
     assert by_task.outcome.values[0].tolist() == ["transfers", "reverses"]
     by_layer = transfer_by_layer(llama, places, position="paint:last")
     assert by_layer.bits.sel(fitted=1, tested=1) == pytest.approx(by_task.bits[0, 0].item())
+
+
+def test_the_matrices_refuse_more_than_one_cell(llama, places):
+    for cell in ({"site": "head_out"}, {"position": ["paint:last", "last"]}):
+        with pytest.raises(mp.MechprobeError, match="one site and one position"):
+            transfer_by_layer(llama, places, **cell)
+    with pytest.raises(mp.MechprobeError, match="Name its layer"):
+        transfer_by_task(llama, [places, dataclasses.replace(places, name="again")])

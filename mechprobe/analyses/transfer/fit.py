@@ -6,25 +6,24 @@ from typing import Any
 
 from mechprobe.analyses.capture import activations_of
 from mechprobe.analyses.estimates import probe_targets
-from mechprobe.analyses.fitted import Probes, Training
 from mechprobe.analyses.study import Edits, Scope, Setup, Study
-from mechprobe.analyses.transfer_overlap import digests_of, fingerprints_of
-from mechprobe.arguments import choose
+from mechprobe.analyses.transfer.frozen import Probes, Training
+from mechprobe.analyses.transfer.matching import digests_of, fingerprints_of
 from mechprobe.engine.runtime import DEFAULT_MEMORY_GB, Runtime
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.cells import Cells
 from mechprobe.locations.positions import PositionsLike
 from mechprobe.models.load import ModelSource, load_model
-from mechprobe.probes.fitter import fit_linear_probes
-from mechprobe.probes.protocols import estimator_name
+from mechprobe.probes.linear import fit_linear_probes
+from mechprobe.probes.protocols import check_protocol, estimator_name
 from mechprobe.probes.targets import read_targets
 from mechprobe.results.activations import Activations
 from mechprobe.results.schema import versions
 from mechprobe.tasks.continuous import check_classes
 from mechprobe.tasks.task import Task
 
-# Those whose probes can be frozen.
-KEPT_PROTOCOLS = ("calibrated", "calibrated-1")
+# The only protocol whose probes can be frozen.
+PROTOCOL = "calibrated"
 
 
 def fit_probes(
@@ -50,7 +49,7 @@ def fit_probes(
     Args:
         model: What `load_model` returns or takes; or activations, with no task.
         task: One task, with labels or numeric targets.
-        protocol: `calibrated` or `calibrated-1`. The other options are as in `probe`.
+        protocol: Only `calibrated` probes can be kept. The other options are as in `probe`.
 
     Returns:
         The probes. `at` gives one, `save` writes them, and `transfer` tests them on other data.
@@ -63,30 +62,25 @@ def fit_probes(
     """
     cells, runtime = Cells(sites, layers, positions), Runtime(batch_size, memory_gb, progress)
     scope = Scope(cells=cells, template=template, drop_unmatched=drop_unmatched)
-    choose("protocol", protocol, KEPT_PROTOCOLS)
+    check_protocol(protocol)
+    if protocol != PROTOCOL:
+        raise MechprobeError(f'Probes of "{protocol}" can\'t be kept. Use protocol="{PROTOCOL}".')
     if isinstance(model, Activations):
         check_as_captured(task, edits, scope)
-        return fit_on(model, seed, runtime, protocol)
+        return fit_on(model, seed, runtime)
     study = study_of("fit_probes", model, task, edits, scope, runtime)
     check_fits(study)
-    return fit_on(activations_of(study), seed, runtime, protocol)
+    return fit_on(activations_of(study), seed, runtime)
 
 
-def fit_on(acts: Activations, seed: int, runtime: Runtime, protocol: str = "calibrated") -> Probes:
-    """The probes of activations that are at hand, less any that an erasure was fitted on."""
+def fit_on(acts: Activations, seed: int, runtime: Runtime) -> Probes:
+    """Fit on the examples that are neither test rows nor ones that an erasure was fitted on."""
     rows = [i for i in acts.held_out if not (acts.is_test and acts.is_test[i])]
     values = acts.values if len(rows) == len(acts.values) else acts.values[rows]
     groups = acts.groups and [acts.groups[i] for i in rows]
-    y = _checked(acts.attributes["task"], acts, rows, groups)
+    y = _checked_targets(acts.attributes["task"], acts, rows, groups)
     fitted = fit_linear_probes(
-        values,
-        y,
-        groups,
-        seed,
-        protocol=protocol,
-        numeric=bool(acts.targets),
-        by_fold=True,
-        progress=runtime.progress,
+        values, y, groups, seed, numeric=bool(acts.targets), by_fold=True, progress=runtime.progress
     )
     digests = digests_of(acts)
     training = Training(
@@ -97,8 +91,8 @@ def fit_on(acts: Activations, seed: int, runtime: Runtime, protocol: str = "cali
         fingerprints_of(values),
     )
     own = {
-        "protocol": protocol,
-        "estimator": estimator_name(protocol),
+        "protocol": PROTOCOL,
+        "estimator": estimator_name(PROTOCOL),
         "seed": int(seed),
         "versions": versions(),
     }
@@ -111,7 +105,7 @@ def check_fits(setup: Setup) -> None:
     task, groups, sides = setup.task, setup.groups, setup.is_test
     rows = [i for i in range(len(task)) if not (sides and sides[i])]
     check_classes(task)
-    _checked(task.name, task, rows, groups and [groups[i] for i in rows])
+    _checked_targets(task.name, task, rows, groups and [groups[i] for i in rows])
 
 
 def study_of(
@@ -132,7 +126,7 @@ def check_as_captured(task: object, edits: Edits, scope: Scope) -> None:
         )
 
 
-def _checked(
+def _checked_targets(
     name: str, examples: Task | Activations, rows: list[int], groups: list[str] | None
 ) -> Any:
     """What the probes predict at these rows: classes, or a table of numbers."""

@@ -16,20 +16,18 @@ import xarray as xr
 
 from mechprobe.analyses.analysis import Analysis, Cost
 from mechprobe.analyses.capture import activation_bytes, activations_of
-from mechprobe.analyses.fit import KEPT_PROTOCOLS, check_as_captured, check_fits, fit_on, study_of
-from mechprobe.analyses.fitted import Probes
 from mechprobe.analyses.study import Edits, Scope, Setup, Study
-from mechprobe.analyses.transfer_cells import (
+from mechprobe.analyses.transfer.fit import check_as_captured, check_fits, fit_on, study_of
+from mechprobe.analyses.transfer.frozen import Probes
+from mechprobe.analyses.transfer.matching import (
+    LEFT_OUT,
+    Match,
     check_labels_known,
     check_width,
-    differences,
+    match_test,
     other_model,
-    overlap_at,
-    shared_cells,
 )
-from mechprobe.analyses.transfer_overlap import LEFT_OUT
-from mechprobe.analyses.transfer_scores import Scores, Truth, conclude, score, truth_of
-from mechprobe.arguments import choose
+from mechprobe.analyses.transfer.scoring import conclude, score, stacked, truth_of
 from mechprobe.engine.runtime import DEFAULT_MEMORY_GB, Runtime
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.cells import Cells
@@ -42,7 +40,7 @@ from mechprobe.results.activations import Activations
 from mechprobe.results.schema import build_result
 from mechprobe.tasks.task import ProbeTask, Task
 
-# Past this many bits from the labels' shares alone, a result says so.
+# A result gets a note if the labels' shares alone are worth more bits than this.
 _NOTABLE_SHIFT = 0.02
 
 
@@ -111,7 +109,7 @@ def transfer(
         )
         check_labels_known(about["task"], probes.labels, probes.stacked.numeric, name, study.task)
         acts = activations_of(study)
-    result = transfer_to(probes, acts, seed, match_groups)
+    result = _result(match_test(probes, acts, match_groups), seed)
     for warning in other_model(probes, acts):
         warnings.warn(warning, stacklevel=2)
     return result
@@ -119,75 +117,80 @@ def transfer(
 
 @dataclass(frozen=True, kw_only=True)
 class Transfer(Analysis):
-    """Fit probes on a study's task, and score them on the task `test`, under the same edits."""
+    """`fit_probes` on a study's task, and then `transfer` to `test`, under the same edits."""
 
-    test: Task
-    protocol: str = "calibrated"
+    test: Task = None  # type: ignore[assignment]  # Required, but refused with a remedy.
+    match_groups: bool = True
 
     reads_activations: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.test is None:
+            raise MechprobeError(
+                "A transfer needs a second task, to test the probes on. Give one as test= (--test)."
+            )
         check_is_task(self.test)
-        choose("The protocol of a transfer", self.protocol, KEPT_PROTOCOLS)
 
     @property
     def name(self) -> str:
-        older = "" if self.protocol == "calibrated" else f" ({self.protocol})"
-        return f"transfer to {self.test.name}{older}"
+        return f"transfer to {self.test.name}"
 
     def check(self, setup: Setup) -> None:
         super().check(setup)
-        check_fits(setup)
-        task, tested = setup.task, self._setup(setup)
-        targets = getattr(task, "targets", {})
-        names = list(targets or dict.fromkeys(task.labels))
-        check_labels_known(task.name, names, bool(targets), self.test.name, tested.task)
-        _ = tested.located
+        check_transfers(setup, self._tested(setup))
 
     def cost(self, setup: Setup) -> Cost:
-        tested = self._setup(setup)
+        tested = self._tested(setup)
         own = Cost(memory=activation_bytes(tested), captured=sum(tested.prompts.lengths))
         return own._replace(disk=super().cost(tested).disk)
 
     def run(self, study: Study) -> xr.Dataset:
-        acts = activations_of(study)
+        acts, runtime = activations_of(study), study.runtime
         with stage("Probes to keep"):
-            probes = study.once(
-                ("probes", self.protocol, self.seed),
-                lambda: fit_on(acts, self.seed, study.runtime, self.protocol),
-            )
-        tested = Study(study.model, self.test, study.edits, self._scope(study), study.runtime)
+            probes = study.once(("probes", self.seed), lambda: fit_on(acts, self.seed, runtime))
         with stage(f"Test on {self.test.name}"):
-            return transfer_to(probes, activations_of(tested), self.seed)
+            return transfer(
+                probes,
+                study.model,
+                self.test,
+                edits=study.edits,
+                drop_unmatched=self.drop_unmatched,
+                match_groups=self.match_groups,
+                seed=self.seed,
+                **dataclasses.asdict(runtime),
+            )
 
-    def _scope(self, setup: Setup) -> Scope:
-        own = Cells(setup.sites, setup.layers, setup.positions)
-        scope = Scope(drop_unmatched=self.drop_unmatched)
-        return _scope_for(self.test, scope, own, setup.prompts.template)
+    def _tested(self, setup: Setup) -> Setup:
+        """The test as `transfer` will set it up, to be checked and costed with no weights."""
+        fitted = Cells(setup.sites, setup.layers, setup.positions)
+        asked = Scope(drop_unmatched=self.drop_unmatched)
+        scope = _scope_for(self.test, asked, fitted, setup.prompts.template)
+        return Setup(setup.cfg, setup.tokenizer, self.test, setup.edits, scope)
 
-    def _setup(self, setup: Setup) -> Setup:
-        return Setup(setup.cfg, setup.tokenizer, self.test, setup.edits, self._scope(setup))
+
+def check_transfers(fitted: Setup, tested: Setup) -> None:
+    """Refuse, with no weights, a task that can't be fitted, or a test that doesn't suit it."""
+    check_fits(fitted)
+    names, source = list(fitted.targets or dict.fromkeys(fitted.task.labels)), fitted.task.name
+    check_labels_known(source, names, bool(fitted.targets), tested.task.name, tested.task)
+    _ = tested.located
 
 
-def transfer_to(
-    probes: Probes, acts: Activations, seed: int, match_groups: bool = True
-) -> xr.Dataset:
-    """The result of probes on activations that are at hand."""
-    check_suits(probes, acts)
-    cells = shared_cells(probes, acts)
-    overlap, truth = overlap_at(probes, acts, cells, match_groups), truth_of(probes, acts)
-    (sites, layers, at), (own_sites, own_layers, own_at) = cells.tested, cells.fitted
+def _result(match: Match, seed: int) -> xr.Dataset:
+    """Score every shared cell, a site and layer at a time."""
+    probes, acts, fitted, tested = match.probes, match.acts, match.fitted, match.tested
     parts = [
-        score(probes, (own_s, own_n, own_at), acts.values[:, s, n][:, at], truth, overlap.folds)
-        for (s, own_s), (n, own_n) in itertools.product(
-            zip(sites, own_sites, strict=True), zip(layers, own_layers, strict=True)
+        score(match, (*own, fitted.positions), acts.values[:, site, layer][:, tested.positions])
+        for own, (site, layer) in zip(
+            itertools.product(fitted.sites, fitted.layers),
+            itertools.product(tested.sites, tested.layers),
+            strict=True,
         )
     ]
-    scores = {name: v.unflatten(1, (len(sites), -1)) for name, v in stacked(parts).items()}
+    scores = {name: v.unflatten(1, (len(tested.sites), -1)) for name, v in stacked(parts).items()}
     about, numeric = probes.attributes, probes.stacked.numeric
-    positions = _taken(acts.positions, at)
-    last = acts.attributes["last_position"]
+    positions, last = _taken(acts.positions, tested.positions), acts.attributes["last_position"]
     own: dict[str, Any] = {
         "analysis": "transfer",
         "protocol": about["protocol"],
@@ -197,50 +200,32 @@ def transfer_to(
         "fitted_on": about["task"],
         "fitted_model": about["model"],
         "fitted_digest": about["task_digest"],
-        "notes": [*overlap.notes, *differences(probes, acts, cells)],
-        "warnings": warnings_of(probes, acts),
+        "notes": match.notes,
+        "warnings": list(dict.fromkeys(match.warnings)),
         "command": "",
     }
     if not numeric:
-        own["max_bits"], shifted = _against_constant(probes, truth[overlap.folds != LEFT_OUT])
-        own["notes"] += shifted
+        own["max_bits"], shifted = _against_constant(match)
+        own["notes"] = [*match.notes, *shifted]
     result = build_result(
-        conclude(scores, acts.groups, seed, overlap.out_of_fold),
+        conclude(scores, acts.groups, seed, match.out_of_fold),
         scores["bits"].numpy(),
-        sites=_taken(acts.sites, sites),
-        layers=_taken(acts.layers, layers),
+        sites=_taken(acts.sites, tested.sites),
+        layers=_taken(acts.layers, tested.layers),
         positions=positions,
         heads=acts.heads,
-        tokens=_taken(acts.tokens, at),
-        roles=_taken(acts.roles, at),
+        tokens=_taken(acts.tokens, tested.positions),
+        roles=_taken(acts.roles, tested.positions),
         labels=acts.labels,
         targets={name: acts.targets[name] for name in probes.labels} if numeric else None,
         groups=acts.groups,
         rows=acts.rows,
         excerpts=acts.excerpts,
         attributes=acts.attributes | own,
-    ).assign_coords(out_of_fold=("example", overlap.folds >= 0))
+    ).assign_coords(out_of_fold=("example", match.folds >= 0))
     if numeric:
         result["predicted"] = (("example", *result.r2.dims), scores["predicted"].numpy())
     return result
-
-
-def check_suits(probes: Probes, acts: Activations) -> None:
-    """Refuse activations that these probes can't score."""
-    source, about = probes.attributes["task"], acts.attributes
-    check_width(probes, about["model"], acts.values.shape[4:])
-    check_labels_known(source, probes.labels, probes.stacked.numeric, about["task"], acts)
-
-
-def warnings_of(probes: Probes, acts: Activations) -> list[str]:
-    """Those of both sides, and of taking probes to another model."""
-    both = (*other_model(probes, acts), *acts.attributes["warnings"])
-    return list(dict.fromkeys([*both, *probes.attributes["warnings"]]))
-
-
-def stacked(parts: Sequence[Scores]) -> Scores:
-    """Several cells' scores, along a new first axis of cells."""
-    return {name: torch.stack([part[name] for part in parts], 1) for name in parts[0]}
 
 
 def _scope_for(task: Task | None, asked: Scope, fitted: Cells, template: str) -> Scope:
@@ -254,16 +239,17 @@ def _scope_for(task: Task | None, asked: Scope, fitted: Cells, template: str) ->
     return dataclasses.replace(asked, cells=cells, template=asked.template or inherited)
 
 
-def _against_constant(probes: Probes, truth: Truth) -> tuple[float, list[str]]:
+def _against_constant(match: Match) -> tuple[float, list[str]]:
     """The most bits possible, and a note if the labels' shares account for some of them."""
-    shares, fitted = truth.mean(0), probes.stacked.constant.flatten(0, -2)[0].double()
+    shares = truth_of(match)[match.folds != LEFT_OUT].mean(0)
+    fitted = match.probes.stacked.constant.flatten(0, -2)[0].double()
     possible = float(-(shares * fitted.log2()).sum())
     shift = possible - float(torch.special.entr(shares).sum()) / np.log(2)
     note = (
         "The labels have other shares here than where the probes were fitted, and bits are counted "
         f"against those. A constant guess could get {shift:.2f} bits, so read the AUROC too."
     )
-    return possible, [note] * bool(shift > _NOTABLE_SHIFT)
+    return possible, [note] if shift > _NOTABLE_SHIFT else []
 
 
 def _taken(axis: Sequence[Any], places: Sequence[int]) -> list[Any]:

@@ -26,9 +26,9 @@ _CHECKED = ("sites", "layers", "positions", "labels", "folds", "groups", "digest
 
 @dataclass(frozen=True, eq=False)
 class Training:
-    """What it takes to score the probes' own examples fairly.
+    """What is needed to score a training example out of fold, should a test hold one.
 
-    `by_fold[folds[i]]` never saw the group of example `i`. An example is known again by any of its
+    `by_fold[folds[i]]` never saw the group of example `i`. An example is recognised by any of its
     `digests`, which hash its text and its tokens, or by `fingerprints`, which hash its activations.
     """
 
@@ -84,7 +84,7 @@ class Probes:
         training = self.training
         parts = {"probe": self.stacked} | {f"fold{n}": p for n, p in enumerate(training.by_fold)}
         tensors = {
-            f"{part}.{name}": tensor.clone()  # safetensors refuses tensors that share memory.
+            _key(part, name): tensor.clone()  # safetensors refuses tensors that share memory.
             for part, probe in parts.items()
             for name, tensor in probe.tensors().items()
         } | {"fingerprints": training.fingerprints}
@@ -122,10 +122,8 @@ def load_probes(path: PathLike) -> Probes:
         )
 
     def probe(part: str) -> LinearProbe:
-        fields = (field.name for field in dataclasses.fields(LinearProbe))
-        own: dict[str, Any] = {
-            n: tensors[f"{part}.{n}"] for n in fields if f"{part}.{n}" in tensors
-        }
+        keys = {field.name: _key(part, field.name) for field in dataclasses.fields(LinearProbe)}
+        own: dict[str, Any] = {name: tensors[key] for name, key in keys.items() if key in tensors}
         return LinearProbe(labels, **own)
 
     by_fold = tuple(probe(f"fold{fold}") for fold in range(max(record["folds"]) + 1))
@@ -154,8 +152,13 @@ def find_cell(
     )
 
 
+def _key(part: str, field: str) -> str:
+    """The name in the file of one of a `LinearProbe`'s tensors."""
+    return f"{part}.{'far_doubt' if field == 'outlier_doubt' else field}"
+
+
 def _checksum(tensors: Tensors, record: dict[str, Any]) -> str:
-    """safetensors has none, and a changed weight would give plausible numbers."""
+    """safetensors has no checksum, and a changed weight would give plausible numbers."""
     digest = hashlib.sha256(json.dumps([record[name] for name in _CHECKED]).encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {list(tensor.shape)} {tensor.dtype}".encode())
