@@ -23,7 +23,7 @@ HOMES = {
     "Accuracy": "analyses.scores",
     "Adapter": "edits.adapter",
     "HookBatch": "edits.hook",
-    "Probes": "analyses.fitted",
+    "Probes": "analyses.transfer.frozen",
     "LinearProbe": "probes.linear",
     "Generated": "generation.generated",
     "Erase": "edits.erase",

@@ -11,7 +11,7 @@ import xarray as xr
 
 from mechprobe.arguments import format_indices
 from mechprobe.errors import MechprobeError
-from mechprobe.probes.protocols import stored_estimator
+from mechprobe.probes.protocols import RETIRED, stored_estimator
 from mechprobe.results.cells import (
     cell_axes,
     check_result,
@@ -155,10 +155,10 @@ def _check_methods(a: xr.Dataset, b: xr.Dataset) -> None:
     estimators = [_estimator(a), _estimator(b)]
     if not all(estimators):
         return
-    if sorted(estimators) == ["calibrated-1", "calibrated-2"]:
+    if estimators.count(RETIRED) == 1:
         raise _refusal(
             f"their estimators differ ({' and '.join(estimators)})",
-            'Probe the older one again, or the newer one with protocol="calibrated-1"',
+            "Probe the older one again",
         )
     for name, values in (("protocol", estimators), ("seed", [r.attrs.get("seed") for r in (a, b)])):
         if values[0] != values[1]:

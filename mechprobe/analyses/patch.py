@@ -24,7 +24,7 @@ from mechprobe.models.load import ModelSource, load_model
 from mechprobe.results.metric import Metric
 from mechprobe.results.schema import build_result
 from mechprobe.stats.intervals import interval
-from mechprobe.stats.scores import summarize_scores
+from mechprobe.stats.whole_map import summarize_scores
 from mechprobe.tasks.task import ProbeTask, Task
 
 METHODS = ("exact", "screened")

@@ -16,7 +16,6 @@ from mechprobe.analyses.erasure import measure_usage, rival_answers
 from mechprobe.analyses.estimates import Estimates, probe_targets
 from mechprobe.analyses.patching.verdicts import patch_for_verdicts, with_verdicts
 from mechprobe.analyses.study import Edits, Setup, Study
-from mechprobe.arguments import choose
 from mechprobe.edits.edit import held_out
 from mechprobe.edits.erase import Erase
 from mechprobe.engine.runtime import DEFAULT_MEMORY_GB, Runtime
@@ -26,7 +25,7 @@ from mechprobe.locations.positions import Positions, PositionsLike
 from mechprobe.locations.spans import QUESTION
 from mechprobe.models.load import ModelSource, load_model
 from mechprobe.models.untrained import with_random_weights
-from mechprobe.probes.protocols import PROTOCOLS, check_protocol, estimator_name
+from mechprobe.probes.protocols import check_protocol, estimator_name
 from mechprobe.probes.targets import read_targets
 from mechprobe.progress import stage
 from mechprobe.results.activations import Activations
@@ -61,7 +60,7 @@ def probe(
     Args:
         model: What `load_model` returns or takes; or activations, with no task.
         task: One task.
-        protocol: `calibrated`; `calibrated-1`, the first release's; `paper` or `paper-code`.
+        protocol: `calibrated`, `paper` or `paper-code`.
         sites: As in `capture`, like `layers`, `positions`, `edits`, `template`, `drop_unmatched`,
             `batch_size` and `memory_gb`.
         controls: Add shuffled labels, a bag of tokens, prompt length, the bits beyond that bag
@@ -136,7 +135,7 @@ class Probe(Analysis):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        choose("protocol", self.protocol, PROTOCOLS)
+        check_protocol(self.protocol)
         vars(self).update(controls=as_controls(self.controls))
         if not hasattr(self.baselines, "items") or set(self.baselines) & set(CONTROLS):
             raise MechprobeError(

@@ -26,7 +26,7 @@ from mechprobe.prompts.frame import check_template
 from mechprobe.prompts.positions import Located, default_positions, locate
 from mechprobe.results.metric import Metric
 from mechprobe.results.schema import build_result
-from mechprobe.stats.scores import summarize_scores
+from mechprobe.stats.whole_map import summarize_scores
 from mechprobe.tasks.audit import audit
 from mechprobe.tasks.task import ProbeTask, Task
 from mechprobe.tasks.twins import effective_groups

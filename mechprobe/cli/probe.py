@@ -23,11 +23,11 @@ from mechprobe.cli.running import read_chosen, run_sweep, typed_template, warn_o
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.positions import LAST
 from mechprobe.locations.spans import QUESTION
-from mechprobe.probes.protocols import Protocol
+from mechprobe.probes.protocols import check_protocol
 
 if TYPE_CHECKING:
     from mechprobe.analyses.probe import Probe
-    from mechprobe.analyses.transfer import Transfer
+    from mechprobe.analyses.transfer.transfer import Transfer
     from mechprobe.tasks.task import ProbeTask
 
 _SAVED = ".safetensors"
@@ -39,7 +39,7 @@ def probe(
     /,
     out: Path,
     task: tuple[str, ...] = (),
-    protocol: tuple[Protocol, ...] = ("calibrated",),
+    protocol: tuple[str, ...] = ("calibrated",),
     template: str | None = None,
     controls: bool = False,
     only_controls: tuple[str, ...] = (),
@@ -67,7 +67,7 @@ def probe(
             (.safetensors), which are probed with no model.
         out: Gets a folder per run, table.csv and report.html.
         task: Only the tasks with these names.
-        protocol: One capture serves them all.
+        protocol: Any of calibrated, paper and paper-code. One capture serves them all.
         template: For a question and evidence: the prompt, with {evidence} and then {question}.
         controls: Add shuffled labels, random weights, a bag of tokens and prompt length.
         only_controls: Add just these: shuffled_labels, random_weights, beyond_tokens,
@@ -88,6 +88,8 @@ def probe(
         keep_activations: Save each capture in the output folder.
     """
     given, cells = given_flags(probe, locals()), where.cells()
+    for name in protocol:
+        check_protocol(name)
     saved = any(name.endswith(_SAVED) for name in tasks)
     if saved:
         _check_saved(given)
@@ -145,21 +147,20 @@ def _both_false(tasks: "Sequence[ProbeTask]", answers: Sequence[str]) -> "list[P
 
 
 def _transfers(probes: "Sequence[Probe]", tested: "Sequence[ProbeTask]") -> "list[Transfer]":
-    """A transfer to each tested task, under each protocol whose probes can be frozen."""
-    from mechprobe.analyses.fit import KEPT_PROTOCOLS
-    from mechprobe.analyses.transfer import Transfer
+    """A transfer to each tested task, under the protocol whose probes can be frozen."""
+    from mechprobe.analyses.transfer.fit import PROTOCOL
+    from mechprobe.analyses.transfer.transfer import Transfer
     from mechprobe.sweeps.runs import told_apart
 
-    frozen = [each for each in probes if each.protocol in KEPT_PROTOCOLS]
+    frozen = [each for each in probes if each.protocol == PROTOCOL]
     if tested and not frozen:
-        raise MechprobeError(f"--test needs --protocol {' or '.join(KEPT_PROTOCOLS)}.")
+        raise MechprobeError(f"--test needs --protocol {PROTOCOL}.")
     names = told_apart([task.name for task in tested])
     return [
         Transfer(
             cells=each.cells,
             template=each.template,
             drop_unmatched=each.drop_unmatched,
-            protocol=each.protocol,
             seed=each.seed,
             test=dataclasses.replace(task, name=name),
         )

@@ -2,7 +2,7 @@
 
 import xarray as xr
 
-from mechprobe.probes.protocols import PROTOCOLS
+from mechprobe.probes.protocols import PROTOCOLS, RETIRED
 from mechprobe.results.cells import edit_names, is_difference, metric_of
 
 # Okabe and Ito's colours, which stay apart under colour blindness.
@@ -46,6 +46,6 @@ def setting(result: xr.Dataset, protocol: str | None = None) -> str:
     elif (analysis := result.attrs.get("analysis", "probe")) != "probe":
         what.append(_ANALYSIS_NAMES.get(analysis, analysis))
     protocol = protocol or result.attrs.get("protocol")
-    if protocol in PROTOCOLS:  # Other analyses store their own name there.
+    if protocol in (*PROTOCOLS, RETIRED):  # Other analyses store their own name there.
         what.append(f"{protocol} protocol")
     return " \N{MIDDLE DOT} ".join(filter(None, what))

@@ -28,6 +28,8 @@ def test_probes_are_tested_on_another_file_and_the_command_resumes(
     assert main(command) == 0 and "2 already done" in capsys.readouterr().out
     assert main([*command, "--protocol", "paper"]) == 2
     assert "--test needs --protocol calibrated" in capsys.readouterr().err
+    assert main([*command, "--protocol", "calibrated-1"]) == 2
+    assert "6a74e7c" in capsys.readouterr().err
 
 
 def test_a_false_answer_adds_a_run_that_pairs_with_the_tasks_own(llama_folder, tmp_path, capsys):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import mechprobe as mp
-from mechprobe.probes import scoring
+from mechprobe.probes.calibrated import inference
 from tests import oracle
 
 ERRORS = [
@@ -38,14 +38,14 @@ def test_another_runtime_error_is_not_taken_for_it(llama, task):
 def test_probing_goes_on_with_fewer_cells_at_a_time(monkeypatch, error):
     x, y = torch.randn(20, 4, 3, generator=torch.Generator().manual_seed(0)), [0, 1] * 10
     x[::2] += 3
-    expected, score, most = mp.v_information(x, y).bits, scoring.score, 1
+    expected, score, most = mp.v_information(x, y).bits, inference.score, 1
 
     def failing(*arguments):
         if len(arguments[-1]) > most:
             raise error
         return score(*arguments)
 
-    monkeypatch.setattr(scoring, "score", failing)
+    monkeypatch.setattr(inference, "score", failing)
     torch.testing.assert_close(mp.v_information(x, y).bits, expected)
     most = 0
     with pytest.raises(mp.MechprobeError, match="Probing one cell takes"):
