@@ -1,6 +1,6 @@
 """Find where in a language model a piece of knowledge is held, and where it is used.
 
-The names in `__all__` are the public surface. They load on first use, because importing torch and
+`__init__.pyi` lists the public names. They load on first use, because importing torch and
 TransformerLens takes seconds. Each one's example follows on from this one.
 
 Example:
@@ -10,129 +10,8 @@ Example:
     result = mp.probe(model, task, positions="last")
 """
 
-from typing import TYPE_CHECKING, Any
+import lazy_loader
 
-if TYPE_CHECKING:
-    from mechprobe import plot, tasks, toy
-    from mechprobe.analyses.arrays import as_activations
-    from mechprobe.analyses.behaviour.accuracy import accuracy
-    from mechprobe.analyses.behaviour.repair import fit_adapter
-    from mechprobe.analyses.behaviour.steering import dose_response
-    from mechprobe.analyses.capture import capture
-    from mechprobe.analyses.comparing.compare import compare
-    from mechprobe.analyses.fit import fit_probes
-    from mechprobe.analyses.fitted import load_probes
-    from mechprobe.analyses.lens import lens
-    from mechprobe.analyses.patching.patch import patch
-    from mechprobe.analyses.probing.probe import probe
-    from mechprobe.analyses.transfer import transfer
-    from mechprobe.analyses.transfer_matrices import transfer_by_layer, transfer_by_task
-    from mechprobe.datasets.read import read_tasks
-    from mechprobe.edits.adapter import load_adapter
-    from mechprobe.edits.erase import Erase
-    from mechprobe.edits.gap import Gap
-    from mechprobe.edits.hook import Hook
-    from mechprobe.edits.skip import Skip
-    from mechprobe.edits.steer import Steer
-    from mechprobe.errors import MechprobeError
-    from mechprobe.generation.generate import generate
-    from mechprobe.models.loading.load import load_model
-    from mechprobe.probes.estimate import v_information
-    from mechprobe.reports.build import report
-    from mechprobe.results.activations import load_activations
-    from mechprobe.results.store import load_result, save_result
-    from mechprobe.results.cells import hardest
-    from mechprobe.sweeps.sweep import sweep
-    from mechprobe.tasks.task import ProbeTask
-    from mechprobe.toy.train import train_toy
+__version__ = "0.2.0"
 
-_HOMES = {
-    "Erase": "edits.erase",
-    "Gap": "edits.gap",
-    "Hook": "edits.hook",
-    "MechprobeError": "errors",
-    "ProbeTask": "tasks.task",
-    "Skip": "edits.skip",
-    "Steer": "edits.steer",
-    "accuracy": "analyses.accuracy",
-    "as_activations": "analyses.arrays",
-    "capture": "analyses.capture",
-    "compare": "analyses.compare",
-    "dose_response": "analyses.steering",
-    "fit_adapter": "analyses.repair",
-    "fit_probes": "analyses.fit",
-    "generate": "generation.generate",
-    "hardest": "results.summary",
-    "lens": "analyses.lens",
-    "load_activations": "results.activations",
-    "load_adapter": "edits.adapter",
-    "load_model": "models.loading.load",
-    "load_probes": "analyses.fitted",
-    "load_result": "results.store",
-    "patch": "analyses.patch",
-    "probe": "analyses.probe",
-    "read_tasks": "datasets.read",
-    "report": "reports.build",
-    "save_result": "results.store",
-    "sweep": "sweeps.sweep",
-    "train_toy": "toy.train",
-    "transfer": "analyses.transfer",
-    "transfer_by_layer": "analyses.transfer_matrices",
-    "transfer_by_task": "analyses.transfer_matrices",
-    "v_information": "probes.estimate",
-}
-
-__all__ = [
-    "Erase",
-    "Gap",
-    "Hook",
-    "MechprobeError",
-    "ProbeTask",
-    "Skip",
-    "Steer",
-    "accuracy",
-    "as_activations",
-    "capture",
-    "compare",
-    "dose_response",
-    "fit_adapter",
-    "fit_probes",
-    "generate",
-    "hardest",
-    "lens",
-    "load_activations",
-    "load_adapter",
-    "load_model",
-    "load_probes",
-    "load_result",
-    "patch",
-    "plot",
-    "probe",
-    "read_tasks",
-    "report",
-    "save_result",
-    "sweep",
-    "tasks",
-    "toy",
-    "train_toy",
-    "transfer",
-    "transfer_by_layer",
-    "transfer_by_task",
-    "v_information",
-]
-
-
-def __getattr__(name: str) -> Any:
-    from importlib import import_module, metadata
-
-    if name in _HOMES:
-        return getattr(import_module(f"mechprobe.{_HOMES[name]}"), name)
-    if name in __all__:
-        return import_module(f"mechprobe.{name}")
-    if name == "__version__":
-        return metadata.version("mechprobe")
-    raise AttributeError(f"module 'mechprobe' has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return list(__all__)
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

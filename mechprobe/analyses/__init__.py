@@ -4,6 +4,8 @@
 ANALYSES = {
     "probe": "Probe",
     "transfer": "Transfer",
+    "transfer_by_layer": "TransferByLayer",
+    "transfer_by_task": "TransferByTask",
     "patch": "Patch",
     "lens": "Lens",
     "accuracy": "Accuracy",

@@ -25,7 +25,7 @@ from mechprobe.errors import MechprobeError
 from mechprobe.models.loading.load import ModelSource, load_model
 from mechprobe.results.measures import Measure
 from mechprobe.results.schema import INFERENCE, Axis, build_result
-from mechprobe.stats.scores import summarize_scores
+from mechprobe.stats.whole_map import summarize_scores
 from mechprobe.tasks.task import Task
 
 # A run's heatmap, and what any result holds whatever its size.
@@ -70,7 +70,9 @@ class Analysis(Scope, ABC):
         if abs(self.seed) >= 2**63:  # A result couldn't store it.
             raise MechprobeError(f"seed can't be {self.seed}. Give one of at most 18 digits.")
         if not self.maps_cells and (self.sites or self.layers or self.positions):
-            raise MechprobeError(f"{self.name} takes no sites, layers or positions. Leave them out.")
+            raise MechprobeError(
+                f"{self.name} takes no sites, layers or positions. Leave them out."
+            )
 
     @property
     def name(self) -> str:

@@ -18,7 +18,6 @@ from mechprobe.engine.prefix_cache import Pass, run_with_prefix_cache
 from mechprobe.engine.reading import batch_columns, read_positions
 from mechprobe.engine.runtime import DEFAULT_MEMORY_GB, Runtime
 from mechprobe.errors import MechprobeError
-from mechprobe.locations.cells import LayersLike, SitesLike
 from mechprobe.locations.positions import PositionsLike
 from mechprobe.locations.sites import hook_name, site_shape
 from mechprobe.models.cache import Cache

@@ -10,7 +10,7 @@ from mechprobe.cli.running import read_chosen, typed_template, warn_of
 from mechprobe.text import visible
 
 if TYPE_CHECKING:
-    from mechprobe.analyses.behaviour.scores import Accuracy
+    from mechprobe.analyses.behaviour.scores import Scores
 
 _HEADINGS = {
     "follows": "gives the answer",
@@ -45,11 +45,12 @@ def accuracy(
     """
     chosen, template = read_chosen(tasks, task, reading), typed_template(template)
 
-    from mechprobe.analyses.behaviour.accuracy import accuracy as scoring
+    from mechprobe.analyses.behaviour import accuracy as scoring
     from mechprobe.analyses.behaviour.scores import pooled, save_scores
     from mechprobe.analyses.study import Scope
     from mechprobe.edits.edit import as_edits
     from mechprobe.models.loading.load import load_checkpoint, open_checkpoint
+    from mechprobe.prompts.encode import encode
     from mechprobe.sweeps.folders import check_writable
     from mechprobe.sweeps.runs import edits_name, file_name, key_of
 
@@ -62,7 +63,11 @@ def accuracy(
     for checkpoint in checkpoints:
         as_edits(all_edits, checkpoint.cfg)
         for each in read:
-            scoring.scorable(each, checkpoint.tokenizer, checkpoint.cfg, template, max_new_tokens)
+            scoring.check_scorable(
+                encode(each, checkpoint.tokenizer, checkpoint.cfg, template),
+                checkpoint.cfg,
+                max_new_tokens,
+            )
     check_writable(out)
 
     for checkpoint in checkpoints:
@@ -93,7 +98,7 @@ def accuracy(
         del loaded
 
 
-def _print_scores(title: str, scored: "Accuracy") -> None:
+def _print_scores(title: str, scored: "Scores") -> None:
     def cell(row: dict[str, float], name: str) -> str:
         form = "z.2f" if name == "logit_diff" else ".0%"
         mean, low, high = (row[name + end] for end in ("", "_low", "_high"))

@@ -37,7 +37,7 @@ def lens(
     from mechprobe.analyses.lens.lens import Lens
 
     analysis = Lens(
-        cells=cells,
+        **vars(cells),
         template=typed_template(template),
         drop_unmatched=reading.drop_unmatched,
         seed=seed,

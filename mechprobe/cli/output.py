@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from mechprobe.analyses.summaries import summary_of
 from mechprobe.models.devices import dtype_name
 from mechprobe.reports.build import REPORT_FILE
 from mechprobe.results.store import DIFFERENCE_FILE, load_result
-from mechprobe.results.summary import summary_line, summary_lines
 from mechprobe.sweeps.costs import cost, to_do
 from mechprobe.sweeps.outcome import TABLE_FILE, Sweep
 from mechprobe.sweeps.plan import Job
@@ -70,14 +70,18 @@ def print_plan(jobs: Sequence[Job], memory_gb: float) -> None:
 def _in_full(run: Run, define: bool) -> list[str]:
     """A run's summary, and that of its difference. With `define`, the terms are explained."""
     compared = (file := run.folder / DIFFERENCE_FILE).exists()
-    lines = summary_lines(load_result(run.folder), define=define and not compared)
+    lines = summary_of(load_result(run.folder)).lines(define=define and not compared)
     if compared:
-        lines += ["", "Against the intact model:", *summary_lines(load_result(file), define=define)]
+        lines += [
+            "",
+            "Against the intact model:",
+            *summary_of(load_result(file)).lines(define=define),
+        ]
     return [str(run), *(f"  {line}".rstrip() for line in lines), f"  Files: {run.folder}", ""]
 
 
 def _in_brief(run: Run) -> str:
-    return f"{run}: {summary_line(load_result(run.folder))}"
+    return f"{run}: {summary_of(load_result(run.folder)).line()}"
 
 
 def _size(size: float) -> str:

@@ -58,7 +58,7 @@ def patch(
     from mechprobe.analyses.patching.patch import Patch
 
     analysis = Patch(
-        cells=cells,
+        **vars(cells),
         template=typed_template(template),
         drop_unmatched=reading.drop_unmatched,
         pairs=numbers,

@@ -98,10 +98,7 @@ def make_batch(
 
     Each is followed by its entry in `appended`, and lacks as many first tokens as are `cached`.
     """
-    rows = [
-        [*prompts.input_ids[i][cached.get(i, 0) :], *appended.get(i, ())]
-        for i in examples
-    ]
+    rows = [[*prompts.input_ids[i][cached.get(i, 0) :], *appended.get(i, ())] for i in examples]
     side = "left" if left else "right"
     tokens = pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_side=side)
     lengths = torch.tensor([[len(row)] for row in rows])
@@ -146,7 +143,9 @@ def in_batches(
 
     It returns the batching to go on with, which remembers what didn't fit.
     """
-    lengths = {i: len(prompts.input_ids[i]) + len(appended.get(i, ())) - cached.get(i, 0) for i in examples}
+    lengths = {
+        i: len(prompts.input_ids[i]) + len(appended.get(i, ())) - cached.get(i, 0) for i in examples
+    }
     waiting = sorted(lengths, key=lambda example: -lengths[example])
     tokens, keys = scale * batching.tokens, scale * batching.keys
     spare = scale * tokens * _MOST_PADDING

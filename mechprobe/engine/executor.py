@@ -77,4 +77,6 @@ class Executor:
     ) -> None:
         """Call `work` on batches of these examples, or of all."""
         chosen = range(len(self.prompts.task)) if examples is None else examples
-        for_each_batch(self.prompts, chosen, self.batching, description, work, scale=scale, appended=appended)
+        for_each_batch(
+            self.prompts, chosen, self.batching, description, work, scale=scale, appended=appended
+        )

@@ -65,7 +65,9 @@ def run_with_prefix_cache(passes: Sequence[Pass], description: str, scale: int =
 
         def work(examples: list[int]) -> None:
             chosen = [numbers[example] for example in examples]
-            batch = make_batch(each.executor.prompts, examples, appended=each.appended, cached=cached)
+            batch = make_batch(
+                each.executor.prompts, examples, appended=each.appended, cached=cached
+            )
             cache = stored.fetch(chosen)
             each.work(batch, cache)
             stored.store(chosen, cache)

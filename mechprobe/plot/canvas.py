@@ -51,7 +51,9 @@ def new_figure(width: float, height: float, headings: Sequence[str]) -> Figure:
     return figure
 
 
-def add_legend(figure: Figure, handles: Sequence[Artist], names: Sequence[str], note: str = "") -> None:
+def add_legend(
+    figure: Figure, handles: Sequence[Artist], names: Sequence[str], note: str = ""
+) -> None:
     """Put a legend of users' text under a figure, below any note. The figure grows to hold them."""
     keys = drawable(names, limit=64)
     width, height = figure.get_size_inches()

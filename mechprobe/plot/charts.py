@@ -101,7 +101,9 @@ def dose_response(curve: xr.Dataset) -> Figure:
         some = task.select(range(6))
         mp.plot.dose_response(mp.dose_response(model, some, steer, answer="yes", rival="no"))
     """
-    return _named(curve, "doses", "This is no dose-response curve. Give what dose_response returns.")
+    return _named(
+        curve, "doses", "This is no dose-response curve. Give what dose_response returns."
+    )
 
 
 def predictions(
@@ -129,7 +131,9 @@ def predictions(
     """
     summary = summary_of(result)
     (cell,) = ranked(narrow(summary.result, site, layer, position), 1)
-    if not isinstance(charts := prediction_figures(summary.result, cell).get("predictions"), Charts):
+    if not isinstance(
+        charts := prediction_figures(summary.result, cell).get("predictions"), Charts
+    ):
         raise MechprobeError(
             "The result has no numeric predictions. Probe a task that was read with --target."
         )
@@ -213,7 +217,9 @@ def _together(summaries: Sequence[Summary], over_tasks: bool) -> Figure:
     title = tasks[0] if len(tasks) == 1 else plural(len(tasks), "task")
     note = "Bands are 95% intervals across the tasks." if over_tasks and len(tasks) > 1 else ""
     setting = " · ".join(trait for trait in common if trait not in ("", "intact", title))
-    return draw_charts(summaries[0], Charts("", note, panels, summaries[0].sites_compare), [title, setting])
+    return draw_charts(
+        summaries[0], Charts("", note, panels, summaries[0].sites_compare), [title, setting]
+    )
 
 
 def _mean(same: Sequence[Series], name: str, colour: str) -> Series:
@@ -263,6 +269,8 @@ def _draw_chart(panel: Axes, chart: Chart) -> None:
 def _draw_scatter(panel: Axes, points: Scatter) -> None:
     size = float(np.clip(6000 / len(points.x), 1.5, 14))
     colours = PALETTE[0] if points.shade is None else points.shade
-    panel.scatter(points.x, points.y, size, colours, alpha=0.6, lw=0, rasterized=len(points.x) > 5000)
+    panel.scatter(
+        points.x, points.y, size, colours, alpha=0.6, lw=0, rasterized=len(points.x) > 5000
+    )
     if points.shade is None:
         panel.axline((points.x[0], points.x[0]), slope=1, color="#555555", lw=0.8, ls="--")

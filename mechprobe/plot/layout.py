@@ -98,7 +98,9 @@ def scale_of(measure: Measure, values: ArrayLike) -> Scale:
     lowest, highest = float(finite.min(initial=0)), float(finite.max(initial=0))
     if measure.two_sided:
         reach = max(-lowest, highest, (measure.maximum or 0) / 10 or measure.least) or 1
-        return Scale(centre - reach, centre + reach, colormaps["RdBu"], measure.label, measure.percent)
+        return Scale(
+            centre - reach, centre + reach, colormaps["RdBu"], measure.label, measure.percent
+        )
     if (high := measure.maximum or max(highest, measure.least)) <= 0:
         return Scale(lowest or -1, 0, colormaps["YlGnBu"], measure.label)
     # Values below zero turn grey, down to at most minus `high`.

@@ -16,7 +16,15 @@ from mechprobe.analyses.summaries import summary_of
 from mechprobe.arguments import choose
 from mechprobe.errors import MechprobeError
 from mechprobe.plot.canvas import add_note, drawable, literal, new_figure, tick_layers
-from mechprobe.plot.layout import ROLE_COLOURS, Across, Map, Panel, control_title, maps_of, panels_of
+from mechprobe.plot.layout import (
+    ROLE_COLOURS,
+    Across,
+    Map,
+    Panel,
+    control_title,
+    maps_of,
+    panels_of,
+)
 from mechprobe.results.cells import strength
 from mechprobe.results.reading import control_map, scores
 from mechprobe.summaries.figures import Maps
@@ -135,9 +143,7 @@ def _strongest(result: xr.Dataset, parts: list[Panel]) -> list[Panel]:
     return [parts[index] for index in sorted(order[:_MOST_PANELS])]
 
 
-def _draw(
-    panel: Axes, shown: Map, part: Panel, steps: Across, size: tuple[float, float]
-) -> None:
+def _draw(panel: Axes, shown: Map, part: Panel, steps: Across, size: tuple[float, float]) -> None:
     layers = np.array(steps.places)
     first, last, scale = layers.min(), layers.max(), shown.scale
     image = np.full((len(part.rows), last - first + 1), np.nan)

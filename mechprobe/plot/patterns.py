@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 import xarray as xr
 
+from mechprobe.analyses.summaries import summary_of
 from mechprobe.arguments import check_range
 from mechprobe.errors import MechprobeError
 from mechprobe.pages.packing import fit_attention, pack_attention, script_json
 from mechprobe.pages.templates import template
-from mechprobe.analyses.summaries import summary_of
 from mechprobe.results.cells import narrow, ranked
 from mechprobe.storage.files import PathLike, atomic_path
 

@@ -14,10 +14,10 @@ from mechprobe.arguments import as_indices, choose
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.sites import site_title
 from mechprobe.plot.canvas import add_legend, new_figure
-from mechprobe.summaries.figures import PALETTE
 from mechprobe.probes.estimate import v_information
 from mechprobe.results.activations import Activations
 from mechprobe.results.cells import find_layer, find_position, position_title
+from mechprobe.summaries.figures import PALETTE
 
 _COLUMNS = 4
 _MARKERS = "o^sDvPX*"

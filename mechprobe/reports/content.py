@@ -40,7 +40,9 @@ def run_text(summary: Summary) -> dict[str, Any]:
         "superseded": False,
         "size": _size(result),
         "difference": is_difference(result),
-        "answers": [{"question": a.question, "verdict": a.verdict, "text": a.text} for a in answers],
+        "answers": [
+            {"question": a.question, "verdict": a.verdict, "text": a.text} for a in answers
+        ],
         "terms": terms,
         "score": summary.score_line(),
         "details": details,

@@ -12,10 +12,10 @@ from typing import IO, Any
 
 import xarray as xr
 
+from mechprobe.analyses.summaries import summary_of
 from mechprobe.pages.packing import fit_attention, pack_attention, script_json
 from mechprobe.reports.content import run_text
 from mechprobe.reports.numbers import run_numbers
-from mechprobe.analyses.summaries import summary_of
 
 # Attention that was thinned is packed afresh once it has this many times the room that it had.
 _REGROWTH = 1.5
@@ -45,7 +45,10 @@ class Part:
 def make_part(result: xr.Dataset, spool: IO[bytes]) -> Part:
     """Do a run's share of the work."""
     summary = summary_of(result)
-    numbers, attention = script_json(run_numbers(summary)), script_json(pack_attention(summary.result))
+    numbers, attention = (
+        script_json(run_numbers(summary)),
+        script_json(pack_attention(summary.result)),
+    )
     offset = _append(spool, numbers.encode(), attention.encode())
     return Part(run_text(summary), len(attention), len(numbers), offset)
 

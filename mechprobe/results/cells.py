@@ -66,12 +66,15 @@ def step_titles(result: xr.Dataset, axis: str) -> list[str]:
     """Each step of an axis in words, such as "layer 3" or "the last token"."""
     steps = result[axis].values.tolist()
     if axis == "position":
-        return list(map(position_title, *(result[c].values.tolist() for c in ("token", "role")), steps))
+        return list(
+            map(position_title, *(result[c].values.tolist() for c in ("token", "role")), steps)
+        )
     if axis == "site":
         return steps
     title = axis_title(result, axis)
     return [
-        f"{title[:1].lower()}{title[1:]} " + (f'"{visible(step)}"' if isinstance(step, str) else f"{step:g}")
+        f"{title[:1].lower()}{title[1:]} "
+        + (f'"{visible(step)}"' if isinstance(step, str) else f"{step:g}")
         for step in steps
     ]
 

@@ -68,7 +68,9 @@ def measure_of(result: xr.Dataset, name: str) -> Measure:
     if name == (score := score_of(result)).name:
         return score
     declared = {each["name"]: Measure(**each) for each in attribute(result, "measures")}
-    measure = (STANDARD | declared).get(name, Measure(name, "", name.replace("_", " ").capitalize()))
+    measure = (STANDARD | declared).get(
+        name, Measure(name, "", name.replace("_", " ").capitalize())
+    )
     return replace(measure, interval=f"{name}_") if measure.interval is None else measure
 
 
@@ -98,7 +100,9 @@ def columns(result: xr.Dataset) -> dict[str, Column]:
         for target in result.target.values.tolist():
             stem = f"{whole.name}_{target}"  # As in r2_latitude and r2_latitude_low.
             own = replace(whole, name=stem, title=f"{whole.title} of {target}", interval=f"{stem}_")
-            found[f"{stem}_{end}" if end else stem] = Column(own, values.sel(target=target), bool(end))
+            found[f"{stem}_{end}" if end else stem] = Column(
+                own, values.sel(target=target), bool(end)
+            )
     return found
 
 

@@ -7,8 +7,7 @@ import xarray as xr
 
 from mechprobe.errors import MechprobeError
 from mechprobe.results.reading import cell_axes, check_result, columns, controls, score_of
-from mechprobe.storage.files import PathLike, atomic_path, write_table
-from mechprobe.storage.formats import CELLS
+from mechprobe.storage.files import PathLike, atomic_path
 from mechprobe.storage.old_results import result_version
 
 RESULT_FILE = "result.nc"
@@ -66,11 +65,6 @@ def load_result(path: PathLike) -> xr.Dataset:
     return check_result(result, file)
 
 
-def save_cells(result: xr.Dataset, path: PathLike) -> None:
-    """Write one row per cell, with each control's score where the result has them."""
-    write_table(path, cell_table(check_result(result)), CELLS.version)
-
-
 def cell_table(result: xr.Dataset) -> pd.DataFrame:
     """What `cells.csv` holds."""
     axes, score = cell_axes(result), score_of(result).name
@@ -82,4 +76,6 @@ def cell_table(result: xr.Dataset) -> pd.DataFrame:
     for control in controls(result):
         table[f"{control}_{score}"] = result[f"control_{score}"].sel(control=control)
     shape = {axis: result.sizes[axis] for axis in axes}
-    return pd.DataFrame({name: v.variable.set_dims(shape).values.ravel() for name, v in table.items()})
+    return pd.DataFrame(
+        {name: v.variable.set_dims(shape).values.ravel() for name, v in table.items()}
+    )

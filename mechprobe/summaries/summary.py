@@ -7,7 +7,7 @@ from typing import ClassVar
 import pandas as pd
 import xarray as xr
 
-from mechprobe.probes.protocols import PROTOCOLS
+from mechprobe.probes.protocols import PROTOCOLS, RETIRED
 from mechprobe.results.cells import Cell, ranked
 from mechprobe.results.measures import Measure
 from mechprobe.results.reading import (
@@ -166,7 +166,7 @@ class Summary:
         """The task; and what tells this run from others of it: the model, edits and method."""
         protocol = protocol or self.result.attrs.get("protocol", "")
         setting = [*self.subject(), self.method()]
-        if protocol in PROTOCOLS:  # Other analyses store their own name there.
+        if protocol in (*PROTOCOLS, RETIRED):  # Other analyses store their own name there.
             setting.append(f"{protocol} protocol")
         return [self.result.attrs.get("task", "Unnamed task"), " · ".join(filter(None, setting))]
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 from mechprobe.analyses.comparing.compare import compare
 from mechprobe.errors import MechprobeError
@@ -36,5 +37,5 @@ def _write(edited: Run, intact: Run) -> None:
     except MechprobeError as error:  # As after an erasure, which leaves half of the examples.
         logging.getLogger(__name__).info("%s has no difference. %s", edited, error)
         return
-    drawing(heatmap)(difference, file.with_suffix(".png"))
+    drawing(partial(heatmap, difference))(file.with_suffix(".png"))
     save_result(with_attributes(difference, key=key), file)

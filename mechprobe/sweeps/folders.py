@@ -7,20 +7,22 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import xarray as xr
 from matplotlib.figure import Figure
 from PIL import Image
 
+from mechprobe.analyses.summaries import summary_of
 from mechprobe.errors import MechprobeError
 from mechprobe.plot.files import figure_files
 from mechprobe.results.schema import with_attributes
-from mechprobe.results.store import RESULT_FILE, load_result, save_cells, save_result
-from mechprobe.storage.files import atomic_path
+from mechprobe.results.store import RESULT_FILE, load_result, save_result
+from mechprobe.storage.files import atomic_path, write_table
 from mechprobe.sweeps.runs import Run
 
-_Writer = Callable[[xr.Dataset, Path], None]
+_Writer = Callable[[Path], None]
 
 
 def check_writable(out: Path) -> None:
@@ -54,8 +56,8 @@ def resume(run: Run) -> bool:
     if "incomplete" in result.attrs:
         return False
     for name, write in _derived_files(result).items():
-        if not _is_sound(run.folder / name, result):
-            write(result, run.folder / name)
+        if not _is_sound(run.folder / name, write):
+            write(run.folder / name)
     _remove_drafts(run.folder)
     run.status = "reused"
     return True
@@ -74,10 +76,10 @@ def _write(folder: Path, result: xr.Dataset) -> None:
     draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex}.tmp")
     # One level down, where nothing looks for results.
     files = draft / "run"
-    writers = _derived_files(result) | {RESULT_FILE: save_result}
+    writers = _derived_files(result) | {RESULT_FILE: partial(save_result, result)}
     try:
         for name, write in writers.items():
-            write(result, files / name)
+            write(files / name)
         try:
             files.rename(folder)
         except OSError:  # The folder exists, and may hold files of the user's own.
@@ -103,7 +105,7 @@ def _remove_drafts(folder: Path) -> None:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _is_sound(file: Path, result: xr.Dataset) -> bool:
+def _is_sound(file: Path, write: _Writer) -> bool:
     """Whether a figure's checksums hold, or a table is what the result gives."""
     try:
         if file.suffix == ".png":
@@ -111,22 +113,26 @@ def _is_sound(file: Path, result: xr.Dataset) -> bool:
                 image.verify()
             return True
         with tempfile.TemporaryDirectory() as folder:
-            save_cells(result, Path(folder, file.name))
+            write(Path(folder, file.name))
             return filecmp.cmp(Path(folder, file.name), file, shallow=False)
     except (OSError, SyntaxError):  # Pillow raises the second for a wrong checksum.
         return False
 
 
 def _derived_files(result: xr.Dataset) -> dict[str, _Writer]:
-    figures = {name: drawing(draw) for name, draw in figure_files(result).items()}
-    return {"cells.csv": save_cells} | figures
+    summary = summary_of(result)
+    tables: dict[str, _Writer] = {
+        f"{name}.csv": partial(write_table, table=table, version=kind.version)
+        for name, (table, kind) in summary.tables().items()
+    }
+    return tables | {name: drawing(draw) for name, draw in figure_files(summary).items()}
 
 
-def drawing(draw: Callable[[xr.Dataset], Figure]) -> _Writer:
-    """What writes a result's figure as a PNG file."""
+def drawing(draw: Callable[[], Figure]) -> _Writer:
+    """What writes a figure as a PNG file."""
 
-    def write(result: xr.Dataset, path: Path) -> None:
+    def write(path: Path) -> None:
         with atomic_path(path) as temporary:
-            draw(result).savefig(temporary, format="png")
+            draw().savefig(temporary, format="png")
 
     return write

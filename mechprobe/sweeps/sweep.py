@@ -92,7 +92,7 @@ def sweep(
         mp.sweep(model, task, "runs/sweep", sites="resid_post", layers=[12], positions="last").table
     """
     scope = {"template": template, "drop_unmatched": drop_unmatched, "seed": seed}
-    options |= scope | {"cells": Cells(sites, layers, positions)}
+    options |= scope | vars(Cells(sites, layers, positions))
     if analysis == "probe":
         options |= {"controls": controls, "usage": usage}
         variants = [options | {"protocol": name} for name in several("protocols", protocols)]
@@ -187,7 +187,7 @@ def _analysis(analysis: str | type[Analysis], options: dict[str, Any]) -> Analys
     kind = (
         analysis
         if isinstance(analysis, type)
-        else resolve_name(ANALYSES[choose("analysis", analysis, list(ANALYSES))])
+        else resolve_name("mechprobe:" + ANALYSES[choose("analysis", analysis, list(ANALYSES))])
     )
     if unknown := options.keys() - {field.name for field in fields(kind)}:
         raise MechprobeError(f"{kind.__name__.lower()} has no option {min(unknown)}. Leave it out.")

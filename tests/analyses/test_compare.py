@@ -8,7 +8,7 @@ from scipy.stats import ttest_rel
 import mechprobe as mp
 from benchmarks.comparing import differing, simulate
 from benchmarks.designs import design, mixed, numbers
-from mechprobe.results.metric import Metric
+from mechprobe.engine.metrics import Metric
 from mechprobe.results.schema import build_result
 from tests.checkpoints import save_checkpoint
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from mechprobe.engine.metrics import Metric
 from mechprobe.locations.sites import SITES
 from mechprobe.results import schema
-from mechprobe.results.metric import Metric
 
 TOKENS = ["What", " is", " the", " vault", " code", "?", "<|im_end|>", "\n", "Answer", ":"]
 ROLES = ["other"] * 3 + ["entity"] * 2 + ["other", "template", "template", "cue", "cue"]

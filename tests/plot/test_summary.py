@@ -2,9 +2,9 @@ import json
 
 import numpy as np
 import pytest
+from mechprobe.results.summary import answers, best_cells, findings, summary_line, summary_lines
 
 import mechprobe as mp
-from mechprobe.results.summary import answers, best_cells, findings, summary_line, summary_lines
 from tests.plot.synthetic import (
     add_controls,
     add_patching,

@@ -4,15 +4,15 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from mechprobe.results.summary import best_cells, findings, summary_lines
 
 import mechprobe as mp
+from mechprobe.engine.metrics import Metric
 from mechprobe.pages.packing import pack_attention
 from mechprobe.plot.files import figure_files
 from mechprobe.results.cells import metric_of
-from mechprobe.results.metric import Metric
 from mechprobe.results.schema import with_attention
 from mechprobe.results.store import save_cells
-from mechprobe.results.summary import best_cells, findings, summary_lines
 from mechprobe.results.table import Setting, combine
 from tests.plot.synthetic import SHIFT, make_other
 

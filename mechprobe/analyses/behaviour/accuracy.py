@@ -13,23 +13,22 @@ import pandas as pd
 import torch
 import xarray as xr
 
+from mechprobe.analyses.analysis import Analysis
 from mechprobe.analyses.behaviour.judging import judge
 from mechprobe.analyses.behaviour.scores import MEASURES, Scores
 from mechprobe.analyses.behaviour.summary import REPLY_PREFIX, AccuracySummary
-from mechprobe.analyses.analysis import Analysis
-from mechprobe.results.schema import Axis, as_column, unit_axis
 from mechprobe.analyses.study import Setup, Study
-from mechprobe.edits.edit import Edit, apply_edits, as_edits, unseen
-from mechprobe.engine.metrics import LogitDiff, evaluate
+from mechprobe.edits.edit import Edit, as_edits, unseen
 from mechprobe.engine.decode import decode, reply_text
 from mechprobe.engine.executor import Executor
-from mechprobe.engine.runtime import Runtime
+from mechprobe.engine.metrics import LogitDiff, evaluate
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.positions import spans_in
 from mechprobe.locations.spans import QUESTION
 from mechprobe.models.loading.load import ModelSource, load_model
 from mechprobe.prompts.answers import Contrast, alias_ids, contrast
-from mechprobe.prompts.encode import Prompts, check_context, encode, encode_closed_book
+from mechprobe.prompts.encode import Prompts, check_context, encode_closed_book
+from mechprobe.results.schema import Axis, as_column, unit_axis
 from mechprobe.tasks.task import Task
 from mechprobe.tasks.twins import effective_groups
 
@@ -76,7 +75,10 @@ def accuracy(
         print(mp.accuracy(model, task.select(range(4))).table)
     """
     analysis = Accuracy(
-        closed_book=closed_book, max_new_tokens=max_new_tokens, template=template, drop_unmatched=drop_unmatched
+        closed_book=closed_book,
+        max_new_tokens=max_new_tokens,
+        template=template,
+        drop_unmatched=drop_unmatched,
     )
     model = load_model(model)
     edits = as_edits(edits, model.cfg)
@@ -109,7 +111,9 @@ class Accuracy(Analysis):
         examples = unseen(task, study.edits) or list(range(len(task)))
         replies = scored_replies(study.executor, examples, self.max_new_tokens, self.closed_book)
         scores, labels = Scores(replies), replies.label.to_numpy()
-        table = pd.concat([pd.DataFrame(scores.overall, ["(all)"]), scores.table.drop("", errors="ignore")])
+        table = pd.concat(
+            [pd.DataFrame(scores.overall, ["(all)"]), scores.table.drop("", errors="ignore")]
+        )
         score = MEASURES["follows" if replies.follows.notna().any() else "true"]
         within = np.c_[np.ones(len(labels), bool), labels[:, None] == table.index.to_numpy()[1:]]
         ends = {f"{score.name}_{end}": end for end in ("low", "high")}
@@ -128,7 +132,9 @@ class Accuracy(Analysis):
             table=" ".join(table),
         )
         own = replies.loc[:, "reply":].items()
-        return result.assign({f"{REPLY_PREFIX}{n}": ("example", as_column(list(v))) for n, v in own})
+        return result.assign(
+            {f"{REPLY_PREFIX}{n}": ("example", as_column(list(v))) for n, v in own}
+        )
 
 
 def check_scorable(prompts: Prompts, cfg: Any, most: int) -> None:

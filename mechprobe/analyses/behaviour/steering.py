@@ -11,20 +11,19 @@ import xarray as xr
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechprobe.analyses.study import Edits, Setup, Study
 from mechprobe.analyses.analysis import Analysis, Cost
-from mechprobe.engine.executor import Executor
-from mechprobe.engine.metrics import LogitDiff, last_tokens
-from mechprobe.engine.unembedding import Unembedding
-from mechprobe.results.measures import Measure
+from mechprobe.analyses.study import Edits, Setup, Study
 from mechprobe.arguments import as_indices
 from mechprobe.edits.steer import Steer, as_strength
 from mechprobe.engine.batches import make_batch
-from mechprobe.engine.runtime import Runtime
+from mechprobe.engine.executor import Executor
+from mechprobe.engine.metrics import LogitDiff, last_tokens
+from mechprobe.engine.unembedding import Unembedding
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.positions import Positions, format_positions
-from mechprobe.models.loading.load import ModelSource, load_model
+from mechprobe.models.loading.load import ModelSource
 from mechprobe.prompts.answers import Contrast, alias_ids, answer_ids, contrast
+from mechprobe.results.measures import Measure
 from mechprobe.results.schema import Axis
 from mechprobe.stats.intervals import interval
 from mechprobe.stats.seeds import generator
@@ -143,7 +142,9 @@ class DoseResponse(Analysis):
     def run(self, study: Study) -> xr.Dataset:
         steer, contrasts = self.steer, _contrasts(study, self.answer, self.rival)
         doses = [
-            Steer(steer.site, steer.layers, v, positions=steer.positions, strength=steer.strength * s)
+            Steer(
+                steer.site, steer.layers, v, positions=steer.positions, strength=steer.strength * s
+            )
             for v in [steer.vector, *_random_like(steer.vector, self.random, self.seed)]
             for s in self.strengths
         ]

@@ -59,7 +59,9 @@ class AccuracySummary(Summary):
         return {"accuracy": Charts("By label", "Bars are 95% intervals.", [chart])}
 
     def tables(self) -> dict[str, tuple[pd.DataFrame, Format]]:
-        scores = self.result.isel(subset=slice(1, None)) if self.result.subset.size > 1 else self.result
+        scores = (
+            self.result.isel(subset=slice(1, None)) if self.result.subset.size > 1 else self.result
+        )
         names = self.result.attrs["table"].split()
         score = self.score.name
         source = {f"{score}_low": "low", f"{score}_high": "high"}
@@ -134,7 +136,9 @@ class DoseSummary(Summary):
             f"The logit of {weighed}, against the model with no steering. Damage to other tokens "
             "counts those two as one outcome. Bands are 95% intervals, each for its own strength."
         )
-        return {"doses": Charts("By strength", " ".join([note, *attribute(result, "notes")]), charts)}
+        return {
+            "doses": Charts("By strength", " ".join([note, *attribute(result, "notes")]), charts)
+        }
 
     def method(self) -> str:
         return self.result.attrs["steer"]

@@ -12,9 +12,19 @@ import xarray as xr
 
 from mechprobe.arguments import format_indices
 from mechprobe.errors import MechprobeError
+from mechprobe.probes.protocols import RETIRED
 from mechprobe.results.cells import last_index
 from mechprobe.results.measures import Measure
-from mechprobe.results.reading import cell_axes, check_result, edit_names, is_difference, measure_of, score_of, scores, unit_of
+from mechprobe.results.reading import (
+    cell_axes,
+    check_result,
+    edit_names,
+    is_difference,
+    measure_of,
+    score_of,
+    scores,
+    unit_of,
+)
 from mechprobe.results.schema import NAMED_ROLES, Axis, attribute, build_result
 from mechprobe.stats.groups import encode
 from mechprobe.stats.intervals import Z_95, PerCell, interval
@@ -138,11 +148,14 @@ def _check_methods(a: xr.Dataset, b: xr.Dataset) -> None:
         raise _refusal(f"their axes differ ({both})", "Run both on the same sites")
     if not all("estimator" in result.attrs for result in (a, b)):
         return  # Only a probe's scores depend on the seed, through its folds.
-    for name in ("protocol", "estimator", "seed"):
-        if (first := a.attrs.get(name)) != (second := b.attrs.get(name)):
-            raise _refusal(
-                f"their {name}s differ ({first} and {second})", f"Probe both with one {name}"
-            )
+    estimators = [result.attrs["estimator"] for result in (a, b)]
+    if estimators.count(RETIRED) == 1:
+        both = " and ".join(estimators)
+        raise _refusal(f"their estimators differ ({both})", "Probe the older one again")
+    for name, values in (("protocol", estimators), ("seed", [r.attrs.get("seed") for r in (a, b)])):
+        if values[0] != values[1]:
+            both = f"{a.attrs.get(name)} and {b.attrs.get(name)}"
+            raise _refusal(f"their {name}s differ ({both})", f"Probe both with one {name}")
 
 
 def _refusal(reason: str, remedy: str) -> MechprobeError:
@@ -223,7 +236,9 @@ def _check_examples(a: xr.Dataset, b: xr.Dataset) -> list[str]:
 def _side(result: xr.Dataset, other: xr.Dataset) -> str:
     """What sets a result apart from the other."""
     parts = [
-        result.attrs[key] for key in ("task", "model", "revision", "steer") if result.attrs.get(key) not in (None, other.attrs.get(key))
+        result.attrs[key]
+        for key in ("task", "model", "revision", "steer")
+        if result.attrs.get(key) not in (None, other.attrs.get(key))
     ]
     if result.attrs.get("edits", "[]") != other.attrs.get("edits", "[]"):
         parts += edit_names(result) or ["intact"]

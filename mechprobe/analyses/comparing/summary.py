@@ -99,7 +99,9 @@ class DifferenceSummary(Summary):
                 if edit in others or "site" not in edit:
                     continue
                 layers = edit.get("layers") or result.layer.values.tolist()
-                at = result.layer >= min(layers) if edit.get("onward") else result.layer.isin(layers)
+                at = (
+                    result.layer >= min(layers) if edit.get("onward") else result.layer.isin(layers)
+                )
                 edited |= (result.site == edit["site"]) & at & result.position.isin(positions)
         return edited & scores(result).notnull()
 

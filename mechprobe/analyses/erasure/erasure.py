@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import math
 from collections import deque
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -18,27 +17,25 @@ from torch import Tensor
 from mechprobe.analyses.analysis import Analysis
 from mechprobe.analyses.study import Edits, Setup, Study
 from mechprobe.edits.edit import held_out
-from mechprobe.locations.positions import LAST, Positions
-from mechprobe.models.loading.load import ModelSource
-from mechprobe.prompts.positions import locate
-from mechprobe.results.measures import Measure
-from mechprobe.results.schema import Axis, label_bits
-from mechprobe.tasks.task import Task
 from mechprobe.edits.erase import Erase
 from mechprobe.edits.leace import Amounts, Eraser, erasing, fit_erasers, split_point
 from mechprobe.edits.selection import Selection
 from mechprobe.engine.batches import Batch, make_batch
 from mechprobe.engine.executor import Binding, Executor, Stream
 from mechprobe.errors import MechprobeError
+from mechprobe.locations.positions import LAST, Positions
 from mechprobe.locations.sites import hook_name
 from mechprobe.models.backend import Hooks
 from mechprobe.models.cache import Cache
+from mechprobe.models.loading.load import ModelSource
 from mechprobe.probes.estimate import v_information
 from mechprobe.prompts.answers import answer_ids
 from mechprobe.prompts.encode import Prompts
-from mechprobe.stats.intervals import interval
+from mechprobe.prompts.positions import locate
+from mechprobe.results.measures import Measure
+from mechprobe.results.schema import Axis, label_bits
 from mechprobe.stats.seeds import generator
-from mechprobe.tasks.twins import effective_groups
+from mechprobe.tasks.task import Task
 
 _DEFAULT_LAYERS = 6
 
@@ -110,7 +107,10 @@ class Erasure(Analysis):
     def run(self, study: Study) -> xr.Dataset:
         task, erase, depth = study.task, self.erase, study.cfg.n_layers
         spread = np.linspace(0, depth - 1, _DEFAULT_LAYERS).round().astype(int).tolist()
-        layers, test = list(erase.layers or dict.fromkeys(spread)), held_out(task, [*study.edits, erase])
+        layers, test = (
+            list(erase.layers or dict.fromkeys(spread)),
+            held_out(task, [*study.edits, erase]),
+        )
         log2, states = _erased(study.executor, erase, layers, test, self.seed)
         intact, erased, placebo = log2.unbind(1)
         used = torch.full((len(task), len(layers)), torch.nan, dtype=torch.float64)

@@ -39,11 +39,17 @@ def used_by_erasure(result: xr.Dataset) -> Answer:
     if not telling.any():
         details.append("The model may use the label by a route that erasure leaves open.")
         tried = format_indices(layers.tolist())
-        verdict, text = NOT_SHOWN, f"{what} isn't shown to harm the answer at any layer tried ({tried})."
+        verdict, text = (
+            NOT_SHOWN,
+            f"{what} isn't shown to harm the answer at any layer tried ({tried}).",
+        )
         if harmed.any():
-            verdict, text = UNCLEAR, (
-                f"{what} harms the answer only when the last layer is erased, where harm is "
-                f"certain. The layers tried were {tried}{', each onward' if onward else ''}."
+            verdict, text = (
+                UNCLEAR,
+                (
+                    f"{what} harms the answer only when the last layer is erased, where harm is "
+                    f"certain. The layers tried were {tried}{', each onward' if onward else ''}."
+                ),
             )
         remedy = "--patch (patch=True) is a sharper test."
         return Answer(USED, verdict, " ".join([text, *ceiling, remedy]), details)

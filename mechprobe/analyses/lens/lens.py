@@ -11,17 +11,15 @@ from mechprobe.analyses.analysis import Analysis
 from mechprobe.analyses.attention import with_patterns
 from mechprobe.analyses.lens.reading import LensReading, Wanted
 from mechprobe.analyses.patching.pairs import never_part
-from mechprobe.analyses.patching.recording import STREAM
 from mechprobe.analyses.study import Edits, Setup, Study
 from mechprobe.engine.metrics import LogitDiff
-from mechprobe.engine.runtime import DEFAULT_MEMORY_GB, Runtime
+from mechprobe.engine.runtime import DEFAULT_MEMORY_GB
 from mechprobe.errors import MechprobeError
-from mechprobe.locations.cells import LayersLike, SitesLike
 from mechprobe.locations.positions import LAST, PositionsLike
-from mechprobe.models.loading.load import ModelSource, load_model
+from mechprobe.locations.sites import STREAM
+from mechprobe.models.loading.load import ModelSource
 from mechprobe.prompts.answers import alias_ids, answer_ids, contrast
 from mechprobe.results.measures import Measure
-from mechprobe.results.schema import with_attributes
 from mechprobe.tasks.task import Task
 
 LOGIT_DIFF = Measure(
@@ -88,7 +86,9 @@ def lens(
     Example:
         mp.lens(model, task).log_prob
     """
-    analysis = Lens(sites, layers, positions, template=template, drop_unmatched=drop_unmatched, seed=seed)
+    analysis = Lens(
+        sites, layers, positions, template=template, drop_unmatched=drop_unmatched, seed=seed
+    )
     return analysis(model, task, edits, batch_size, memory_gb, progress)
 
 
@@ -154,9 +154,7 @@ def _wanted(setup: Setup) -> Wanted:
 def _notes(study: Study, wanted: Wanted, read: LensReading) -> list[str]:
     notes = []
     if later := sum(map(bool, wanted.shared)):
-        what = (
-            "the answer and its rival begin alike" if wanted.metric else "a space comes first"
-        )
+        what = "the answer and its rival begin alike" if wanted.metric else "a space comes first"
         notes.append(
             f"In {later:,} of {len(study.task):,} examples {what}. That token is appended, and "
             "stands in for the prompt's last."

@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechprobe.analyses.patching.recording import STREAM, Activation
+from mechprobe.analyses.patching.recording import Activation
 from mechprobe.analyses.study import Study
 from mechprobe.engine.batches import Batch
 from mechprobe.engine.memory import allocate
@@ -18,7 +18,7 @@ from mechprobe.engine.prefix_cache import Pass, run_with_prefix_cache
 from mechprobe.engine.reading import batch_columns, read_positions
 from mechprobe.engine.unembedding import Unembedding
 from mechprobe.errors import MechprobeError
-from mechprobe.locations.sites import SITE_TABLE, by_cell, hook_name
+from mechprobe.locations.sites import SITE_TABLE, STREAM, by_cell, hook_name
 from mechprobe.models.cache import Cache
 
 Read = Float[Tensor, "batch position d_model"]

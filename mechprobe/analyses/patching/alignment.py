@@ -8,12 +8,13 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mechprobe.analyses.patching.pairs import Pairs
-from mechprobe.analyses.patching.recording import STREAM, Text, needs_whole_passes, recorded_bytes
+from mechprobe.analyses.patching.recording import Text, needs_whole_passes, recorded_bytes
 from mechprobe.analyses.patching.swaps import Swaps
 from mechprobe.analyses.study import Setup
 from mechprobe.engine.metrics import Metric
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.positions import ALL, Positions, each_position, format_positions
+from mechprobe.locations.sites import STREAM
 from mechprobe.prompts.positions import Located, locate
 
 Numbers = Int[Tensor, " number"]
@@ -47,7 +48,10 @@ class Alignment:
             )
         self.donors = list(map(Text, pairs.donors, metric.appended))
         self.recipients = list(map(Text, pairs.recipients, metric.appended))
-        lengths, more = torch.tensor(setup.prompts.lengths), torch.tensor(list(map(len, metric.appended)))
+        lengths, more = (
+            torch.tensor(setup.prompts.lengths),
+            torch.tensor(list(map(len, metric.appended))),
+        )
         self.lengths = lengths[pairs.recipients] + more
         self.donor_lengths = lengths[pairs.donors] + more
         ids = setup.prompts.input_ids

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from mechprobe.analyses.patching.alignment import Alignment
 from mechprobe.analyses.patching.patcher import Patcher
-from mechprobe.results.measures import USED_SHARE
 from mechprobe.errors import MechprobeError
+from mechprobe.results.measures import USED_SHARE
 from mechprobe.stats.seeds import generator
 
 # A cell is measured if its estimates, whatever their signs, average this share or more.

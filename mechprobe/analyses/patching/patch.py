@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import cast
 
 import torch
 import xarray as xr
@@ -17,15 +17,13 @@ from mechprobe.analyses.patching.shares import distinguishes, pointwise_shares
 from mechprobe.analyses.study import Edits, Setup, Study
 from mechprobe.arguments import as_indices, choose
 from mechprobe.engine.metrics import LogitDiff
-from mechprobe.engine.runtime import DEFAULT_MEMORY_GB, Runtime
+from mechprobe.engine.runtime import DEFAULT_MEMORY_GB
 from mechprobe.errors import MechprobeError
-from mechprobe.locations.cells import LayersLike, SitesLike
 from mechprobe.locations.positions import PositionsLike, as_positions, each_position
-from mechprobe.models.loading.load import ModelSource, load_model
+from mechprobe.models.loading.load import ModelSource
 from mechprobe.results.measures import Measure
 from mechprobe.results.schema import Axis, unit_axis
 from mechprobe.stats.intervals import interval
-from mechprobe.stats.scores import summarize_scores
 from mechprobe.tasks.task import Task
 
 METHODS = ("exact", "screened")
@@ -160,7 +158,9 @@ class Patch(Analysis):
     def cost(self, setup: Setup) -> Cost:
         aligned, everything = self.align(setup), slice(None)
         exact = self.method == "exact"
-        tokens = aligned.total_tokens(torch.arange(aligned.size)) if exact else screening_tokens(aligned)
+        tokens = (
+            aligned.total_tokens(torch.arange(aligned.size)) if exact else screening_tokens(aligned)
+        )
         recorded = len(aligned.texts(everything)) * aligned.text_bytes
         usual = min(recorded, max(2 * aligned.text_bytes, RECORDING * DEFAULT_MEMORY_GB * 1e9))
         return Cost(
@@ -172,7 +172,9 @@ class Patch(Analysis):
     def run(self, study: Study) -> xr.Dataset:
         patcher, screened = self.measure(study)
         result = self.mapped(patcher, screened)
-        return with_patterns(result, study, patcher.aligned.located, patcher.aligned.pairs.recipients)
+        return with_patterns(
+            result, study, patcher.aligned.located, patcher.aligned.pairs.recipients
+        )
 
     @torch.inference_mode(False)  # Screening takes gradients, whatever mode the caller is in.
     def measure(self, study: Study) -> tuple[Patcher, Screened]:
@@ -186,7 +188,9 @@ class Patch(Analysis):
     def mapped(self, patcher: Patcher, screened: Screened) -> xr.Dataset:
         """What those scores say of each cell."""
         study, aligned, pairs = patcher.study, patcher.aligned, patcher.aligned.pairs
-        shares = interval(pointwise_shares(patcher.scores, patcher.total, patcher.blank()), pairs.groups)
+        shares = interval(
+            pointwise_shares(patcher.scores, patcher.total, patcher.blank()), pairs.groups
+        )
         values = dict(zip(("share", "share_low", "share_high"), shares, strict=True))
         values["measured"] = screened.measured
         about = study.at_positions(aligned.located) | {

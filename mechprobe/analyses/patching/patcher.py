@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechprobe.analyses.patching.alignment import Numbers, Alignment
+from mechprobe.analyses.patching.alignment import Alignment, Numbers
 from mechprobe.analyses.patching.recording import Recording, Rows, in_slices
 from mechprobe.analyses.patching.reruns import Reruns
 from mechprobe.analyses.patching.swaps import Write, overwrite
@@ -74,7 +74,9 @@ class Patcher:
             changes[pairs] = self._finite(pairs, reruns.exact(recorded.before[places]))
 
         self._each_part("Patching cells together", cells, float(aligned.windows.sum()), work)
-        return changes.where(aligned.equal_width[:, aligned.unravel(cells)[2].unique()].any(1), torch.nan)
+        return changes.where(
+            aligned.equal_width[:, aligned.unravel(cells)[2].unique()].any(1), torch.nan
+        )
 
     def estimate(self) -> None:
         """Give every cell its effect to first order, from one gradient for each pair."""

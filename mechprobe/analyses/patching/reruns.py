@@ -13,12 +13,12 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from mechprobe.analyses.patching.recording import STREAM, Activation, Recording, Rows, in_slices
+from mechprobe.analyses.patching.recording import Activation, Recording, Rows, in_slices
 from mechprobe.analyses.patching.swaps import Swaps, Write
 from mechprobe.engine.executor import Stream
-from mechprobe.engine.unembedding import Unembedding
 from mechprobe.engine.metrics import Ends, Metric
-from mechprobe.locations.sites import SITE_TABLE, hook_name
+from mechprobe.engine.unembedding import Unembedding
+from mechprobe.locations.sites import SITE_TABLE, STREAM, hook_name
 
 # Two prompts that begin alike, but run in different batches, agree to about this share.
 _ROUNDING = 1e-5
@@ -134,7 +134,10 @@ class Reruns:
                 change = (part.donated() - own).abs().amax(1).cpu()
                 rounding = _ROUNDING * own.abs().amax(1).cpu() if edited else torch.inf
                 matter[at] = ~(change <= torch.where(early[at], rounding, 0))
-            ends = point.layer == recording.cfg.n_layers - 1 and not SITE_TABLE[point.site].reaches_later_tokens
+            ends = (
+                point.layer == recording.cfg.n_layers - 1
+                and not SITE_TABLE[point.site].reaches_later_tokens
+            )
             if ends and not recording.whole:
                 matter[entries] &= point.swaps.token >= -self.metric.width
         return matter

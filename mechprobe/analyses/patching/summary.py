@@ -74,7 +74,9 @@ class PatchSummary(Summary):
     def figures(self) -> dict[str, Maps | Charts]:
         if "share" not in self.columns:
             return super().figures()
-        return {"shares": Maps(self.columns["share"].measure.label, {"": "share"})} | super().figures()
+        return {
+            "shares": Maps(self.columns["share"].measure.label, {"": "share"})
+        } | super().figures()
 
     def marks(self, column: str) -> tuple[xr.DataArray, str] | None:
         if column != "share":

@@ -9,10 +9,16 @@ import xarray as xr
 from mechprobe.analyses.patching.patch import Patch
 from mechprobe.analyses.patching.patcher import Patcher
 from mechprobe.analyses.patching.shares import pointwise_shares
+from mechprobe.analyses.study import Study
 from mechprobe.results.measures import USED_SHARE
 from mechprobe.results.reading import measure_of, score_of
-from mechprobe.analyses.study import Study
-from mechprobe.results.schema import SIGNIFICANCE_LEVEL, attribute, with_attributes, with_measures, with_sentences
+from mechprobe.results.schema import (
+    SIGNIFICANCE_LEVEL,
+    attribute,
+    with_attributes,
+    with_measures,
+    with_sentences,
+)
 from mechprobe.stats.intervals import interval
 from mechprobe.stats.whole_map import whole_map_interval
 

@@ -73,7 +73,13 @@ class Estimates:
         }
         pointwise = self._of_all(estimate.pointwise.numpy(), np.nan)
         result = build_result(
-            BITS, estimate.measures(), pointwise, acts.examples, acts.axes, attributes, targets=acts.targets
+            BITS,
+            estimate.measures(),
+            pointwise,
+            acts.examples,
+            acts.axes,
+            attributes,
+            targets=acts.targets,
         )
         result = self._with_predictions(result, estimate)
         if not acts.shown:

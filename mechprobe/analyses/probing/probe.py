@@ -22,8 +22,6 @@ from mechprobe.analyses.probing.controls import (
 )
 from mechprobe.analyses.probing.estimates import Estimates, probe_targets
 from mechprobe.analyses.study import Edits, Setup, Study
-from mechprobe.arguments import choose
-from mechprobe.edits.edit import held_out
 from mechprobe.edits.erase import Erase
 from mechprobe.engine.runtime import DEFAULT_MEMORY_GB, Runtime
 from mechprobe.errors import MechprobeError
@@ -31,8 +29,8 @@ from mechprobe.locations.cells import LayersLike, SitesLike
 from mechprobe.locations.positions import Positions, PositionsLike
 from mechprobe.locations.spans import QUESTION
 from mechprobe.models.loading.from_weights import with_random_weights
-from mechprobe.models.loading.load import ModelSource, load_model
-from mechprobe.probes.protocols import PROTOCOLS, check_protocol, estimator_name
+from mechprobe.models.loading.load import ModelSource
+from mechprobe.probes.protocols import check_protocol, estimator_name
 from mechprobe.probes.targets import read_targets
 from mechprobe.progress import stage
 from mechprobe.results.activations import Activations
@@ -113,7 +111,9 @@ def probe(
                 "Activations are probed as they were captured. Give the task, sites, layers, "
                 "positions, edits and template to capture; patch and usage need a model."
             )
-        return analysis.of_activations(Estimates(model, analysis.seed, Runtime(batch_size, memory_gb, progress)))
+        return analysis.of_activations(
+            Estimates(model, analysis.seed, Runtime(batch_size, memory_gb, progress))
+        )
     if task is None:
         raise MechprobeError("probe needs a task: probe(model, task), or else probe(activations).")
     return analysis(model, task, edits, batch_size, memory_gb, progress)
@@ -134,7 +134,7 @@ class Probe(Analysis):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        choose("protocol", self.protocol, PROTOCOLS)
+        check_protocol(self.protocol)
         vars(self).update(controls=as_controls(self.controls))
         if not hasattr(self.baselines, "items") or set(self.baselines) & set(CONTROLS):
             raise MechprobeError(
@@ -236,6 +236,10 @@ class Probe(Analysis):
         with stage("Erasure test"):
             erasure = Erasure(erase=erase, seed=self.seed)
             erased = study.once(("usage", erase, self.seed), partial(erasure.run, study))
-        own = erased.drop_dims("example").drop_vars("p_value").rename(low="used_low", high="used_high")
+        own = (
+            erased.drop_dims("example")
+            .drop_vars("p_value")
+            .rename(low="used_low", high="used_high")
+        )
         result = with_attributes(result.assign(own), erasure=attribute(erased, "erasure"))
         return with_sentences(result, warnings=attribute(erased, "warnings"))

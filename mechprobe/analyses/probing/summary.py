@@ -118,7 +118,9 @@ class ProbeSummary(Summary):
 
     @cached_property
     def columns(self) -> dict[str, Column]:
-        hidden = () if not self.patching or self.patching.distinguishes else ("patch_share", "verdict")
+        hidden = (
+            () if not self.patching or self.patching.distinguishes else ("patch_share", "verdict")
+        )
         return {n: column for n, column in columns(self.result).items() if n not in hidden}
 
     @cached_property
@@ -146,7 +148,9 @@ class ProbeSummary(Summary):
         if np.isfinite(share := result.attrs.get("held_only_share", np.nan)):
             low, high = (result.attrs.get(f"held_only_{end}") for end in ("low", "high"))
             within = "" if low is None or high is None else f" ({interval(low, high, 'z.0%')})"
-            lines.append(f"Patched together, the held-only cells have a share of {share:z.0%}{within}.")
+            lines.append(
+                f"Patched together, the held-only cells have a share of {share:z.0%}{within}."
+            )
         return lines
 
 

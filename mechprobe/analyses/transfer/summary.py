@@ -24,11 +24,17 @@ class TransferSummary(Summary):
         probe = f'A probe fitted on "{source}"' if source else "A frozen probe"
         found = [name for name in _VERDICTS if (result.outcome == name).any()]
         if not found:
-            text = f"{probe} isn't shown to read these examples, rightly or in reverse, at any cell."
+            text = (
+                f"{probe} isn't shown to read these examples, rightly or in reverse, at any cell."
+            )
             return [Answer(question, "Nothing found", text)]
         counts, details, size = [], [], plural(int(scores(result).count()), "cell")
         for name in found:
-            cells, title, cell = result.outcome == name, OUTCOME.categories[name][0], self._clearest(name)
+            cells, title, cell = (
+                result.outcome == name,
+                OUTCOME.categories[name][0],
+                self._clearest(name),
+            )
             where = f" ({layers_of(cells)})" if "layer" in cells.dims else ""
             counts.append(f"{title} at {int(cells.sum()):,} of {size}{where}")
             reading = estimate(result, cell) + fit(result, cell)
@@ -58,7 +64,9 @@ class TransferSummary(Summary):
     def _clearest(self, outcome: str) -> Cell:
         result, cells = self.result, self.result.outcome == outcome
         if outcome in ("miscalibrated", "reverses"):
-            ranking = next((result[n] for n in ("auroc", "spearman") if n in result), scores(result))
+            ranking = next(
+                (result[n] for n in ("auroc", "spearman") if n in result), scores(result)
+            )
             ranking = ranking.mean(set(ranking.dims) - set(cells.dims))
             ranking = (-ranking if outcome == "reverses" else ranking).where(cells)
             cells = ranking == ranking.max()
