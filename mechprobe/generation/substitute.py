@@ -8,7 +8,6 @@ from mechprobe.datasets.facts import Fact
 from mechprobe.errors import MechprobeError
 from mechprobe.generation.filtering import DUPLICATE, RIVAL, UNSTATED, is_nameable
 from mechprobe.generation.generated import Generated
-from mechprobe.generation.screening import RIVAL
 from mechprobe.tasks.audit.duplicates import PassageIndex
 from mechprobe.tasks.matching import plain, spans
 from mechprobe.tasks.swapping import fill_slots, find_slots, stands_elsewhere

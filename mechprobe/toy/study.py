@@ -11,7 +11,6 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mechprobe.analyses.accuracy import accuracy
 from mechprobe.analyses.behaviour.accuracy import accuracy
 from mechprobe.analyses.capture import capture
 from mechprobe.edits.adapter import Adapter, adapt, initial_weights

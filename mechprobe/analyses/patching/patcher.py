@@ -8,7 +8,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechprobe.analyses.patching.alignment import Alignment, Numbers
-from mechprobe.analyses.patching.recording import Recording, Rows, in_slices
+from mechprobe.analyses.patching.recording import Recording, in_slices
+from mechprobe.engine.metrics import Rows
 from mechprobe.analyses.patching.reruns import Reruns
 from mechprobe.analyses.patching.swaps import Write, overwrite
 from mechprobe.analyses.study import Study

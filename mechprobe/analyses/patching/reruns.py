@@ -13,7 +13,8 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from mechprobe.analyses.patching.recording import Activation, Recording, Rows, in_slices
+from mechprobe.analyses.patching.recording import Activation, Recording, in_slices
+from mechprobe.engine.metrics import Rows
 from mechprobe.analyses.patching.swaps import Swaps, Write
 from mechprobe.engine.executor import Stream
 from mechprobe.engine.metrics import Ends, Metric
