@@ -59,7 +59,7 @@ def generate(
         tries: Ask at most this many times --n for each claim. 3 unless given.
         keep_unstated: Keep passages that don't seem to state their claim.
         concurrency: Requests under way at once, or a local model's batch. 8 unless given.
-        key_variable: The environment variable with the key. OPENAI_API_KEY unless given.
+        key_variable: The environment variable with the key. At OpenAI alone, OPENAI_API_KEY.
         retries: How often a request is repeated after a 429, 5xx or timeout. 8 unless given.
         timeout: Seconds to wait for one reply. 300 unless given.
         extra_body: A JSON object of more fields for each request.

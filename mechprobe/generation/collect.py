@@ -77,7 +77,7 @@ def collect(
     replies = new = kept = rounds = 0
     journal.open()
     while wanted := [
-        (state, asking.request(writer.identity, state.fact, state.claim, attempt))
+        (state, asking.request(writer, state.fact, state.claim, attempt))
         for members in states.values()
         for state in members
         for attempt in range(state.asked, min(state.asked + count - len(state.kept), tries * count))

@@ -1,5 +1,10 @@
-"""A writer behind any OpenAI-compatible chat endpoint. The key goes to that endpoint alone."""
+"""A writer behind any OpenAI-compatible chat endpoint.
 
+OpenAI's own settings in the environment go to OpenAI alone. Another server gets only the key that
+the user names for it.
+"""
+
+import hashlib
 import json
 import logging
 import os
@@ -22,7 +27,10 @@ _ENDINGS: dict[str, Ending] = {
 }
 # A shorter key is a placeholder for a local server. Redacting it could damage passages.
 _SHORTEST_KEY = 8
-KEY_VARIABLE = "OPENAI_API_KEY"
+_OPENAI_KEY = "OPENAI_API_KEY"
+_OPENAI_URL = re.compile(r"https://([a-z0-9-]+\.)?api\.openai\.com(:443)?(/|$)", re.IGNORECASE)
+# The client adds others from the environment, such as the organisation and the project.
+_PLAIN_HEADER = re.compile(r"host|accept(-\w+)?|content-\w+|connection|user-agent|authorization")
 
 _REFUSAL_CODES = ("content_filter", "content_policy_violation", "invalid_prompt")
 _QUOTA_CODES = re.compile(r"insufficient_\w+|billing\w*|\w*quota_(?:exceeded|error)|budget\w*")
@@ -104,17 +112,20 @@ class Endpoint:
         base_url: str,
         model: str,
         *,
-        key_variable: str = KEY_VARIABLE,
+        key_variable: str | None = None,
         concurrency: int = 8,
         retries: int = 8,
         timeout: float = 300,
         extra_body: str = "{}",
     ) -> None:
-        self._host, self._key = _host(base_url), _key(key_variable)
+        self._host, self._at_openai = _host(base_url), bool(_OPENAI_URL.match(base_url))
+        self._key = _key(key_variable, self._at_openai)
         self._model, self._concurrency, self._extra = model, concurrency, _object(extra_body)
         self._limit_field, self._reached = "max_tokens", False
-        # The address is left out: a local server may come back on another port.
         self.identity = json.dumps(["endpoint", model, self._extra], sort_keys=True)
+        # A gateway's path may hold an account's number, so the address is stored as a hash.
+        address = hashlib.sha256(base_url.rstrip("/").encode()).hexdigest()[:16]
+        self.server = f"{urlsplit(base_url).hostname}#{address}"
         try:
             import openai
         except ImportError as error:
@@ -122,12 +133,14 @@ class Endpoint:
                 "--base-url needs the openai client. Install mechprobe with its `openai` extra."
             ) from error
         self._openai = openai
+        key, hooks = self._key or "none", {"request": [_withhold], "response": [_mark_for_retry]}
         self._client = openai.OpenAI(
             base_url=base_url,
-            api_key=self._key or "none",
+            api_key=key,
+            default_headers={"Authorization": f"Bearer {key}"},  # Or the environment's would win.
             max_retries=retries,
             timeout=timeout,
-            http_client=openai.DefaultHttpxClient(event_hooks={"response": [_mark_for_retry]}),
+            http_client=openai.DefaultHttpxClient(event_hooks=hooks),
         )
 
     def write(self, requests: Sequence[Request], keep: Callable[[Request, Reply], None]) -> None:
@@ -223,7 +236,12 @@ class Endpoint:
             said += repr(self._without_key(failure.message)[:200])
             return _stop(f"{self._host} answered {said}. {failure.remedy()}")
         # Servers quote a part of the key here.
-        remedy = f"Set {KEY_VARIABLE}, or the variable that --key-variable names."
+        remedy = (
+            f"Set {_OPENAI_KEY}, or the variable that --key-variable names."
+            if self._at_openai
+            else "Put this server's key in an environment variable, and name that with "
+            f"--key-variable. Unless it is named, {_OPENAI_KEY} goes to OpenAI alone."
+        )
         return _stop(
             f"{self._host} refused {'the' if self._key else 'a request with no'} key ({status}). "
             f"{failure.remedy() if failure.is_quota else remedy}"
@@ -248,6 +266,14 @@ def _error_in(response: Any) -> ServerError | None:
     return ServerError.read(response.status_code, body) if is_error else None
 
 
+def _withhold(request: Any) -> None:
+    """Keep OpenAI's headers from any other host, also after a redirect."""
+    if not _OPENAI_URL.match(str(request.url)):
+        for name in [name for name in request.headers if not _PLAIN_HEADER.fullmatch(name)]:
+            if not name.startswith("x-stainless-"):  # The client reads these back.
+                del request.headers[name]
+
+
 def _mark_for_retry(response: Any) -> None:
     """Make the client retry by the error's body: not on a spent quota, but on a 200's error."""
     if failure := _error_in(response):
@@ -268,15 +294,18 @@ def _host(base_url: str) -> str:
         raise MechprobeError("--base-url is not an address such as http://127.0.0.1:8000/v1.")
     if "@" in parts.netloc or parts.query:
         raise MechprobeError(
-            f"--base-url can't hold a password or a query. Put the key in {KEY_VARIABLE}."
+            "--base-url can't hold a password or a query. Put the key in an environment variable, "
+            "and name that with --key-variable."
         )
     return parts.netloc
 
 
-def _key(variable: str) -> str:
-    key = os.environ.get(variable, "").strip()
+def _key(variable: str | None, at_openai: bool) -> str:
+    if variable is None and not at_openai:
+        return ""
+    key = os.environ.get(_OPENAI_KEY if variable is None else variable, "").strip()
     # Neither message quotes the variable's name, in case that was the key itself.
-    if not key and variable != KEY_VARIABLE:
+    if not key and variable is not None:
         raise MechprobeError(
             "--key-variable names no environment variable that is set. "
             "Export the key, and give the variable's name."

@@ -7,6 +7,7 @@ line is a request with its reply, or the hash of a task file that was written fr
 import hashlib
 import json
 import os
+import re
 import threading
 from dataclasses import asdict
 from pathlib import Path
@@ -26,7 +27,7 @@ class Journal:
 
     def __init__(self, path: Path) -> None:
         self.path, self.damaged = path, 0
-        self._replies: dict[str, tuple[Reply, int]] = {}
+        self._replies: dict[tuple[str, str], tuple[Reply, int]] = {}
         self._outputs: set[str] = set()
         self._lock = threading.Lock()
         with reading(path):
@@ -41,9 +42,11 @@ class Journal:
 
     def reply_to(self, request: Request) -> Reply | None:
         """The stored reply, unless it was cut off and there is more room now."""
-        if request.key not in self._replies:
+        host = request.server.partition("#")[0]
+        stored = (self._replies.get((server, request.key)) for server in (request.server, host))
+        if (found := next(filter(None, stored), None)) is None:
             return None
-        reply, max_tokens = self._replies[request.key]
+        reply, max_tokens = found
         return None if reply.ending == "cut off" and max_tokens < request.max_tokens else reply
 
     def open(self) -> None:
@@ -59,7 +62,7 @@ class Journal:
     def keep(self, request: Request, reply: Reply) -> None:
         """Store a reply. Any thread may call this."""
         self._append(asdict(request) | asdict(reply))
-        self._replies[request.key] = (reply, request.max_tokens)
+        self._replies[request.server, request.key] = (reply, request.max_tokens)
 
     def note_output(self, path: Path) -> None:
         """Remember a task file's content, so that a later run may replace it if it is unchanged."""
@@ -106,11 +109,18 @@ class Journal:
             elif isinstance(record["text"], str) and record["ending"] in get_args(Ending):
                 writer, stopped_by = str(record["writer"]), str(record.get("stopped_by", ""))
                 reply = Reply(record["text"], record["ending"], writer, stopped_by)
-                self._replies[record["key"]] = (reply, int(record["max_tokens"]))
+                server = record.get("server", _host_in(writer))
+                self._replies[server, record["key"]] = (reply, int(record["max_tokens"]))
             else:
                 self.damaged += 1
         except (ValueError, KeyError, TypeError):
             self.damaged += bool(line.strip())
+
+
+def _host_in(writer: str) -> str:
+    """Release 0.1 recorded no `server`. Its replies go on serving the host that wrote them."""
+    named = re.search(r" at \[?([^\s,\]]+?)\]?(:\d+)?(, temperature \S+)?$", writer)
+    return named[1].lower() if named else ""
 
 
 def _digest(path: Path) -> str:

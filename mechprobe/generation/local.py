@@ -20,7 +20,7 @@ class LocalModel:
         dtype: str | None = None,
     ) -> None:
         self._model, self._concurrency = ChatModel(name, device, dtype), concurrency
-        self.identity = json.dumps(["local", self._model.revision])
+        self.identity, self.server = json.dumps(["local", self._model.revision]), ""
 
     def write(self, requests: Sequence[Request], keep: Callable[[Request, Reply], None]) -> None:
         """Answer requests that share their temperature and their limit on tokens."""

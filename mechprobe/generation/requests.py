@@ -64,7 +64,7 @@ Ending = Literal["finished", "cut off", "refused"]
 
 @dataclass(frozen=True)
 class Request:
-    """The nth request for one claim. `key` names it in the journal."""
+    """The nth request for one claim. `key` and `server` name it in the journal."""
 
     task: str
     label: str
@@ -73,6 +73,7 @@ class Request:
     temperature: float
     max_tokens: int
     key: str
+    server: str = ""
 
     @property
     def seed(self) -> int:
@@ -94,9 +95,13 @@ class Reply:
 
 
 class Writer(Protocol):
-    """A model that answers requests. Replies are reused only under the same `identity`."""
+    """A model that answers requests. Replies are reused only under the same `identity` and `server`.
+
+    `server` is a host's name, `#` and a hash of the whole address. A local model has none.
+    """
 
     identity: str
+    server: str
 
     def write(self, requests: Sequence[Request], keep: Callable[[Request, Reply], None]) -> None:
         """Call `keep` on each reply as soon as it exists, in any order and from any thread."""
@@ -118,7 +123,7 @@ class Asking:
         if not 0 <= self.temperature <= 100:
             raise MechprobeError(f"--temperature can't be {self.temperature}. The usual is 0 to 2.")
 
-    def request(self, identity: str, fact: Fact, claim: Claim, attempt: int) -> Request:
+    def request(self, writer: Writer, fact: Fact, claim: Claim, attempt: int) -> Request:
         """Styles vary with the attempt, alike for every label, so that none marks a label."""
         generator = random.Random(f"{self.seed} {fact.question}")
         decks = [generator.sample(deck, len(deck)) for deck in (_FORMS, _MANNERS)]
@@ -129,8 +134,9 @@ class Asking:
             "words": str(self.words),
         }
         prompt = re.sub(r"\{(\w+)\}", lambda field: fields.get(field[1], field[0]), self.prompt)
-        named = [identity, fact.question, prompt, float(self.temperature), self.seed, attempt]
+        temperature = float(self.temperature)
+        named = [writer.identity, fact.question, prompt, temperature, self.seed, attempt]
         key = hashlib.sha256(json.dumps(named).encode()).hexdigest()[:32]
         return Request(
-            fact.name, claim.label, attempt, prompt, self.temperature, self.max_tokens, key
+            fact.name, claim.label, attempt, prompt, temperature, self.max_tokens, key, writer.server
         )

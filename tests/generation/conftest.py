@@ -18,6 +18,7 @@ class Stub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.script = lambda number, body: None
         self.bodies, self.keys, self.sent, self.lock = [], [], [], threading.Lock()
+        self.headers = []
 
     def passage(self, body):
         prompt = body["messages"][0]["content"]
@@ -33,6 +34,11 @@ class Stub(ThreadingHTTPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    def parse_request(self):
+        parsed = super().parse_request()
+        self.server.headers.append(str(self.headers))
+        return parsed
+
     def do_POST(self):
         stub, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         with stub.lock:
@@ -59,12 +65,15 @@ def no_real_key(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
 
-@pytest.fixture
-def stub():
+def _serving():
     with Stub() as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
+
+
+stub = pytest.fixture(_serving, name="stub")
+other_stub = pytest.fixture(_serving, name="other_stub")
 
 
 @pytest.fixture

@@ -239,3 +239,59 @@ def test_the_newer_name_for_max_tokens_is_used_when_asked_for(ask, stub):
     stub.script = lambda number, body: refusal if "max_tokens" in body else None
     assert ask("--n", 1, "--extra-body", json.dumps({"top_p": 0.5})) == 0
     assert stub.bodies[-1].items() >= {"max_completion_tokens": 400, "top_p": 0.5}.items()
+
+
+@pytest.fixture
+def openai_settings(monkeypatch):
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", f"private-{name}")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Team: private-1\nAuthorization: private-2")
+
+
+def test_another_server_gets_only_the_key_that_is_named(ask, stub, openai_settings):
+    assert ask("--n", 1) == 0
+    assert len(stub.headers) == 3 and "private" not in "".join(stub.headers)
+    assert ask("--n", 2, "--key-variable", "OPENAI_API_KEY") == 0
+    assert stub.keys[-1] == "Bearer private-API_KEY" and stub.headers[-1].count("private") == 1
+
+
+@pytest.mark.parametrize(
+    ("url", "sent"),
+    [
+        ("https://api.openai.com/v1", True),
+        ("https://eu.api.openai.com:443/v1", True),
+        ("http://api.openai.com/v1", False),
+        ("https://api.openai.com.example/v1", False),
+        ("https://example/api.openai.com/v1", False),
+    ],
+)
+def test_openai_alone_gets_its_key_by_default(generate, openai_settings, monkeypatch, url, sent):
+    """The transport is replaced, so no request leaves this process."""
+    import openai
+
+    made, seen = openai.DefaultHttpxClient, []
+    http = sys.modules[made.__mro__[1].__module__.partition(".")[0]]
+
+    def answer(request):
+        seen.append(" ".join(request.headers.values()))
+        return http.Response(401, json={})
+
+    offline = {"transport": http.MockTransport(answer), "trust_env": False}
+    monkeypatch.setattr(openai, "DefaultHttpxClient", lambda **options: made(**options, **offline))
+    assert generate("--base-url", url, "--model", "m", "--n", 1) == 2
+    for secret in ("private-API_KEY", "private-ORG_ID"):
+        assert {secret in headers for headers in seen} == {sent}
+
+
+def test_another_servers_replies_are_not_reused(ask, generate, stub, other_stub):
+    assert ask("--n", 2) == 0
+    assert generate("--base-url", other_stub.url, "--model", "stub", "--n", 2) == 0
+    assert generate("--base-url", f"{stub.url}/", "--model", "stub", "--n", 2) == 0
+    assert len(stub.bodies) == len(other_stub.bodies) == 4
+
+
+def test_a_version_1_journal_serves_no_other_host(ask, stub, out):
+    old = (Path(__file__).parent / "fixtures" / "journal-v1.jsonl").read_text()
+    Path(f"{out}.journal").write_text(old.replace("127.0.0.1", "another.example"))
+    ask("--n", 1, "--prompt", "Say: {claim}")
+    assert len(stub.bodies) == 2
