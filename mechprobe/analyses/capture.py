@@ -1,7 +1,8 @@
 """`capture`: run a task through a model, and keep the activations at some cells."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,19 +16,23 @@ from mechprobe.engine.batches import Batch
 from mechprobe.engine.executor import Stream
 from mechprobe.engine.memory import allocate
 from mechprobe.engine.prefix_cache import Pass, run_with_prefix_cache
-from mechprobe.engine.reading import batch_columns, read_positions
+from mechprobe.engine.reading import Reader, RowReader, batch_columns
 from mechprobe.engine.runtime import DEFAULT_MEMORY_GB, Runtime
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.positions import PositionsLike
 from mechprobe.locations.sites import hook_name, site_shape
+from mechprobe.models.backend import Hooks
 from mechprobe.models.cache import Cache
 from mechprobe.models.devices import dtype_name
+from mechprobe.models.fused import PatternReader, PatternRows
 from mechprobe.models.loading.load import ModelSource, load_model
 from mechprobe.results.activations import Activations
 from mechprobe.tasks.task import Task
 
 _MOST_SHOWN = 8
 _CAPTURED = "activations"
+# From this many on, the tokens before the first that is read give the last layer only their keys.
+_LEAST_UNREAD = 8
 
 
 def capture(
@@ -96,16 +101,19 @@ def capture_together(studies: Sequence[Study], wanted: Collection[int]) -> None:
     assert len(studies) == 1 or all(edit.same_across_tasks for edit in studies[0].edits)
     captured = {number: _blank(studies[number]) for number in wanted}
 
+    sharing = [_sharing(study) for study in studies]
+
     def work(number: int, batch: Batch, cache: Cache) -> None:
         if number in captured:
-            _fill(captured[number], studies[number], batch, cache)
+            _fill(captured[number], studies[number], sharing[number], batch, cache)
         else:
             studies[number].executor.run(batch, stop=max(studies[number].layers) + 1, cache=cache)
 
-    passes = [
-        Pass(s.executor, range(len(s.task)), partial(work, n), n in wanted, s.located.first_tokens)
-        for n, s in enumerate(studies)
-    ]
+    passes = []
+    for n, study in enumerate(studies):
+        own = study.located.first_tokens
+        first = [min(own[i] for i in sharing[n].get(each, [each])) for each in range(len(own))]
+        passes.append(Pass(study.executor, list(sharing[n]), partial(work, n), n in wanted, first))
     run_with_prefix_cache(passes, "Capturing")
     for number, activations in captured.items():
         studies[number].done[_CAPTURED] = activations
@@ -157,47 +165,92 @@ def _blank(study: Study) -> Activations:
     )
 
 
-def _fill(acts: Activations, study: Study, batch: Batch, cache: Cache) -> None:
-    """Run one batch on top of its cache, and write what it holds into `acts`."""
-    examples, past, columns = batch.examples, cache.mask, batch_columns(study.located, batch)
+def _sharing(study: Study) -> dict[int, list[int]]:
+    """The examples that run, each with all that are read from its pass: those of the same prompt.
+
+    An edit may tell them apart, so under one they share only the tokens that it treats alike.
+    """
+    executor, ends = study.executor, study.located.ranges[..., 1].amax(1).tolist()
+    plain = executor.batching.pad and not executor.bindings
+    alike: dict[Hashable, list[int]] = {}
+    for example, ids in enumerate(study.prompts.input_ids):
+        shares = plain or ends[example] <= executor.shareable[example]
+        alike.setdefault(tuple(ids) if shares else example, []).append(example)
+    return {max(same, key=executor.shareable.__getitem__): same for same in alike.values()}
+
+
+def _fill(
+    acts: Activations, study: Study, sharing: dict[int, list[int]], batch: Batch, cache: Cache
+) -> None:
+    """Run one batch on top of its cache, and write what it holds into `acts`.
+
+    All that is read stays on the device until the batch has run, so that it is waited for once.
+    """
+    executor, top, device = study.executor, max(acts.layers), study.model.device
+    examples = [example for leader in batch.examples for example in sharing[leader]]
+    rows = [row for row, leader in enumerate(batch.examples) for _ in sharing[leader]]
+    columns = batch_columns(study.located, replace(batch.rows(rows), examples=examples))
+    keys = torch.cat([cache.mask, batch.mask], 1)
+    values = acts.values.new_empty(len(examples), *acts.values.shape[1:], device=device)
+    shown = [examples.index(example) for example in acts.shown if example in examples]
+    patterns = values.new_empty(len(shown), *acts.attention[0].shape[:-1], keys.shape[1]).float()
     silent = {
         hook_name(site, layer): (s, n)
         for n, layer in enumerate(acts.layers)
         for s, site in enumerate(acts.sites)
     }
-    patterns = {
-        examples.index(example): pattern
-        for example, pattern in zip(acts.shown, acts.attention, strict=True)
-        if example in examples
-    }
 
-    def keep(point: str, x: Stream, hook: Any) -> None:
-        kept = read_positions(x, columns).cpu()
-        if not (finite := kept.isfinite().flatten(1).all(1)).all():
-            raise MechprobeError(
-                f"{study.task.where(examples[int(finite.int().argmin())])}: {point} is "
-                "not finite. Check the edits, or set a wider dtype than "
-                f"{dtype_name(acts.values.dtype)}."
-            )
-        s, n = silent.pop(point)
-        acts.values[examples, s, n] = kept.to(acts.values.dtype)
+    def watchers(layers: Collection[int], first: int) -> Hooks:
+        """For a run of these layers, on the batch's tokens from the column `first` on."""
+        read = Reader(columns - first, rows, batch.tokens.shape[1] - first)
+        readers = [RowReader(columns[place] - first, rows[place]) for place in shown]
 
-    def attend(n: int, pattern: Float[Tensor, "batch head query key"], hook: Any) -> None:
-        for row, kept in patterns.items():
-            rows = read_positions(pattern[row, None].transpose(1, 2), columns[row, None])[0]
-            kept[n] = rows.transpose(0, 1)[..., torch.cat([past[row], batch.mask[row]])]
+        def keep(point: str, x: Stream, hook: Any) -> None:
+            s, n = silent.pop(point)
+            values[:, s, n] = read(x)
 
-    watchers = [(point, partial(keep, point)) for point in silent]
-    if patterns:
-        watchers += [
-            (f"blocks.{layer}.attn.hook_pattern", partial(attend, n))
-            for n, layer in enumerate(acts.layers)
+        def attend(n: int, pattern: PatternRows, device: torch.device) -> None:
+            for kept, reader in zip(patterns, readers, strict=True):
+                kept[n] = reader(pattern, device)
+
+        chosen = [n for n, layer in enumerate(acts.layers) if layer in layers]
+        hooks: list[Any] = [(at, partial(keep, at)) for at, (_, n) in silent.items() if n in chosen]
+        return hooks + [
+            (f"blocks.{acts.layers[n]}.attn.hook_pattern", PatternReader(partial(attend, n)))
+            for n in (chosen if shown else ())
         ]
-    study.executor.run(batch, watchers, stop=max(acts.layers) + 1, cache=cache)
+
+    first = int(columns.min())
+    if first >= _LEAST_UNREAD and executor.splits_layers:
+        below = cache.fork()
+        stream = executor.run(batch, watchers(range(top), 0), stop=top, cache=below)
+        executor.keep_keys(batch.columns(slice(first)), top, stream[:, :first], cache)
+        late, entering = batch.columns(slice(first, None)), (top, stream[:, first:])
+        executor.run(late, watchers([top], first), entering=entering, stop=top + 1, cache=cache)
+        cache.layers |= {layer: below.layers[layer] for layer in range(top)}
+    else:
+        executor.run(batch, watchers(acts.layers, 0), stop=top + 1, cache=cache)
     if silent:
         raise MechprobeError(
             f"{next(iter(silent))} never fired in {study.model.name}. Choose other sites."
         )
+    acts.values[examples] = _finite(study, examples, values.cpu())
+    for place, pattern in zip(shown, patterns.cpu(), strict=True):
+        acts.attention[acts.shown.index(examples[place])][:] = pattern[..., keys[rows[place]]]
+
+
+def _finite(
+    study: Study, examples: list[int], values: Float[Tensor, "example site layer *rest"]
+) -> Tensor:
+    # The extremes tell as much as a test of every number, and sooner.
+    broken = ~(values.flatten(3).amax(3).isfinite() & values.flatten(3).amin(3).isfinite())
+    if broken.any():
+        n, s, place = broken.permute(2, 1, 0).nonzero()[0].tolist()
+        raise MechprobeError(
+            f"{study.task.where(examples[place])}: {hook_name(study.sites[s], study.layers[n])} is "
+            f"not finite. Check the edits, or set a wider dtype than {dtype_name(values.dtype)}."
+        )
+    return values
 
 
 def _shortest_per_label(setup: Setup, examples: Sequence[int]) -> list[int]:

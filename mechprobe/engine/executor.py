@@ -58,6 +58,20 @@ class Executor:
         hooks = [*self.hooks(batch), *watchers]
         return self.model.run(inputs, hooks, start=start, stop=stop, cache=cache, mask=batch.mask)
 
+    @property
+    def splits_layers(self) -> bool:
+        """Whether layers and tokens may run apart. A user's hook may need to see them all."""
+        return self.batching.pad and self.model.cfg.positional_embedding_type != "shortformer"
+
+    def keep_keys(
+        self, batch: Batch, layer: int, stream: Stream, cache: Cache, watchers: Hooks = ()
+    ) -> None:
+        """Add these tokens to one layer's cache, for a last layer whose output there is not read."""
+        hooks, mask = [*self.hooks(batch), *watchers], batch.mask
+        self.model.run(
+            stream, hooks, start=layer, stop=layer + 1, cache=cache, mask=mask, keys_only=True
+        )
+
     def logits(
         self, stream: Stream, batch: Batch, scored: Bool[Tensor, "batch token"]
     ) -> Float[Tensor, "scored d_vocab"]:

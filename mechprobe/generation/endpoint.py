@@ -178,7 +178,7 @@ class Endpoint:
         self._reached = True
 
     def _ask(self, request: Request) -> Reply:
-        limit_field, writer = self._limit_field, self._without_key(f"{self._model} at {self._host}")
+        limit_field, writer = self._limit_field, self._without_key(self._model)
         try:
             response = self._client.chat.completions.with_raw_response.create(
                 model=self._model,
@@ -215,8 +215,7 @@ class Endpoint:
             ) from None
         reason = str(choice.get("finish_reason") or "no finish reason")
         ending = "refused" if refusal else _ENDINGS.get(reason.lower())
-        writer = f"{body.get('model') or self._model} at {self._host}"
-        writer += f", temperature {request.temperature:g}"
+        writer = f"{body.get('model') or self._model}, temperature {request.temperature:g}"
         return Reply(
             self._without_key(str(text or refusal or "")),
             ending or "cut off",

@@ -39,9 +39,6 @@ class Backend(Protocol):
     def widened(self, hooked: Any) -> Any:
         """The same half-precision weights, with rotary tables and the like in float32."""
 
-    def place(self, hooked: Any) -> None:
-        """Move it to the devices in its `cfg`."""
-
     def weights(self, hooked: Any) -> Weights:
         """Views of the weights, with a `HookedTransformer`'s names, shapes and order."""
 
@@ -68,10 +65,12 @@ class Backend(Protocol):
         layers: range,
         cache: Cache | None,
         mask: Bool[Tensor, "batch token"] | None,
+        keys_only: bool = False,
     ) -> Stream:
         """Run `layers` on ids or on a stream. `cache.mask` covers the earlier tokens alone.
 
-        The layers' keys and values in `cache` are replaced by longer ones.
+        The layers' keys and values in `cache` are replaced by longer ones. With `keys_only`, the
+        last layer stops once they are, and the stream that is returned means nothing.
         """
 
     def finish_logits(self, hooked: Any, logits: Logits) -> Logits:

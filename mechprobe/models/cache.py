@@ -11,6 +11,10 @@ from torch.nn.utils.rnn import pad_sequence
 Heads = Float[Tensor, "batch token head d_head"]
 
 
+class KeysKept(Exception):
+    """Leaves a layer that was run only for its keys and values."""
+
+
 @dataclass(eq=False)
 class Cache:
     """The keys and values of a batch's tokens so far, for each layer that has run.
@@ -51,6 +55,16 @@ class Cache:
             keys, values = zip(*(piece.layers[layer] for piece in pieces), strict=True)
             joined.layers[layer] = torch.cat(keys, 1), torch.cat(values, 1)
         return joined
+
+    def extend(self, layer: int, keys: Heads, values: Heads, stop: bool) -> tuple[Heads, Heads]:
+        """A layer's keys and values, with these after them. With `stop`, it raises `KeysKept`."""
+        if self.mask.shape[1]:
+            old_keys, old_values = self.layers[layer]
+            keys, values = torch.cat([old_keys, keys], 1), torch.cat([old_values, values], 1)
+        self.layers[layer] = keys, values
+        if stop:
+            raise KeysKept
+        return keys, values
 
     def fork(self) -> "Cache":
         """A cache that goes on from the same tokens, and shares their memory."""

@@ -11,6 +11,7 @@ from transformers import GenerationConfig
 
 from mechprobe.errors import MechprobeError, within_memory
 from mechprobe.models.devices import dtype_name, pick_device, pick_dtype
+from mechprobe.models.fused import chosen_kernels
 from mechprobe.models.loading.pretrained import open_pretrained
 from mechprobe.models.loading.tokenizer import apply_chat_template
 
@@ -49,7 +50,7 @@ class ChatModel:
         )
         halve = "Give --dtype bfloat16, or a" if self._dtype.itemsize > 2 else "Give a"
         with within_memory(
-            f"hold the weights of {self.name} as {dtype_name(self._dtype)} on {self._device}",
+            f"hold the weights of {self.name} as {dtype_name(model.dtype)} on {self._device}",
             f"{halve} --device with more memory, or serve the model over several GPUs and give "
             "--base-url",
         ):
@@ -78,9 +79,12 @@ class ChatModel:
                 f"that {self.name} can read. Lower --max-tokens."
             )
         model, lower = self._model, "--concurrency" if len(prompts) > 1 else "--max-tokens"
-        with within_memory(
-            f"write a batch of {len(prompts)} beside the weights on {self._device}",
-            f"Lower {lower}, or use a smaller --dtype",
+        with (
+            chosen_kernels(),
+            within_memory(
+                f"write a batch of {len(prompts)} beside the weights on {self._device}",
+                f"Lower {lower}, or use a smaller --dtype",
+            ),
         ):
             outputs = model.generate(
                 input_ids=inputs["input_ids"],

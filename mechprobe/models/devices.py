@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import psutil
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -57,6 +58,23 @@ def half_dtype(device: torch.device | None = None) -> torch.dtype:
     if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
         return torch.float16
     return torch.bfloat16
+
+
+def free_bytes(device: torch.device) -> int:
+    """What a CUDA GPU has room for, with what torch holds in reserve; or else main memory."""
+    if device.type != "cuda":
+        return psutil.virtual_memory().available
+    spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + spare
+
+
+def check_room_in_float32(name: str, parameters: int, reason: str, otherwise: str = "") -> None:
+    """Weights load through main memory, where running out would end the process with no error."""
+    if (needed := 4 * parameters) > free_bytes(torch.device("cpu")):
+        raise MechprobeError(
+            f"{name} needs float32, since {reason}. That takes {needed / 1e9:.1f} GB of main "
+            f"memory, which isn't free. Use a machine with more{otherwise}."
+        )
 
 
 def dtype_name(dtype: str | torch.dtype) -> str:

@@ -1,6 +1,7 @@
 """A loaded model, and the one way that mechprobe runs it."""
 
 import hashlib
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Literal
@@ -15,6 +16,9 @@ from mechprobe.models import bridge
 from mechprobe.models.backend import Backend, Hooks, Weights
 from mechprobe.models.cache import Cache, Heads
 from mechprobe.models.checks.refusals import LENS_VERSION
+from mechprobe.models.devices import HALF, InFloat32
+from mechprobe.models.fused import chosen_kernels
+from mechprobe.models.head import unembed_in_float32
 
 # The backend of the installed TransformerLens, which builds models from checkpoints and weights.
 backend: Backend
@@ -162,12 +166,14 @@ class Model:
         stop: int | None = None,
         cache: Cache | None = None,
         mask: Bool[Tensor, "batch token"] | None = None,
+        keys_only: bool = False,
     ) -> Float[Tensor, "batch token d_model"]:
         """The residual stream that enters layer `stop`, or leaves the last layer.
 
         `inputs` are token ids, or with `start` the stream that enters that layer. They continue
         what is in `cache`, and are added to it. `mask` marks the real tokens, and is needed only
-        with a cache: right padding can't reach back through causal attention.
+        with a cache: right padding can't reach back through causal attention. With `keys_only`, the
+        last layer only adds to the cache, and what is returned means nothing.
         """
         if start is not None and self.cfg.positional_embedding_type == "shortformer":
             raise MechprobeError(
@@ -178,12 +184,16 @@ class Model:
         for point, _ in hooks:
             if point.endswith(".mlp.hook_post"):
                 self.check_neurons(int(point.split(".")[1]))
+        overflows: dict[str, Bool[Tensor, "batch query"]] = {}
         if self.cfg.dtype == torch.float16:
-            points = (f"blocks.{layer}.attn.hook_attn_scores" for layer in range(self.cfg.n_layers))
-            hooks = [*((point, partial(_refuse_overflow, mask)) for point in points), *hooks]
-        stream = self.backend.forward(
-            self.hooked, inputs.to(self.device), hooks, layers, cache, mask
-        )
+            points = (f"blocks.{layer}.attn.hook_attn_scores" for layer in layers)
+            hooks = [*((point, partial(_note_overflow, overflows)) for point in points), *hooks]
+        with chosen_kernels():
+            stream = self.backend.forward(
+                self.hooked, inputs.to(self.device), hooks, layers, cache, mask, keys_only
+            )
+        if overflows:
+            _refuse_overflow(overflows, mask)
         if cache is not None and mask is not None:
             cache.mask = torch.cat([cache.mask, mask], 1)
         return stream
@@ -191,19 +201,24 @@ class Model:
     def logits(
         self, residual: Float[Tensor, "batch token d_model"], hooks: Hooks = ()
     ) -> Float[Tensor, "batch token d_vocab"]:
-        """The head alone, so that callers pay for it only at the tokens that they score."""
+        """The head alone, in float32, so that callers pay only for the tokens that they score."""
+        matrix, bias = self.backend.unembedding(self.hooked)
         with self.backend.hooking(self.hooked, hooks):
-            logits = self.hooked.unembed(self.final_norm(residual))
+            head, normed = self.hooked.unembed, self.final_norm(residual)
+            is_half = matrix.dtype in HALF
+            logits = unembed_in_float32(head, normed, matrix, bias) if is_half else head(normed)
         return self.backend.finish_logits(self.hooked, logits.float())
 
     def final_norm(self, stream: Float[Tensor, "*any d_model"]) -> Float[Tensor, "*any d_model"]:
-        """The final norm's output, on the unembedding's device and in its dtype."""
-        stream = stream.to(self.backend.unembedding(self.hooked)[0])
+        """The final norm's output, on the unembedding's device and in float32 or better."""
+        matrix, _ = self.backend.unembedding(self.hooked)
+        stream = stream.to(matrix.device, torch.promote_types(matrix.dtype, torch.float32))
         if self.cfg.normalization_type is None:
             return stream
         # TransformerLens takes [batch, token, d_model] alone.
         as_batch = stream if stream.ndim == 3 else stream.reshape(-1, 1, stream.shape[-1])
-        return self.hooked.ln_final(as_batch).view(stream.shape)
+        with InFloat32() if matrix.dtype in HALF else nullcontext():
+            return self.hooked.ln_final(as_batch).view(stream.shape)
 
     def logits_at(
         self, stream: Float[Tensor, "row *cell d_model"], tokens: Int[Tensor, "row token"]
@@ -244,16 +259,25 @@ class Model:
         return self.backend.rotate(self.hooked, heads, layer, steps)
 
 
-def _refuse_overflow(
-    mask: Bool[Tensor, "batch query"] | None,
+def _note_overflow(
+    overflows: dict[str, Bool[Tensor, "batch query"]],
     scores: Float[Tensor, "batch head query key"],
     hook: Any,
-) -> Float[Tensor, "batch head query key"] | None:
+) -> Float[Tensor, "batch head query key"]:
     """TransformerLens 3.9 would silently zero the attention of a token whose scores overflowed."""
-    broken = ~scores.amax(-1).isfinite().all(1)
-    if (broken if mask is None else broken.cpu() & mask).any():
-        raise MechprobeError(
-            f"{hook.name} is not finite: float16 overflowed. Set dtype to float32."
-        )
+    broken = overflows[hook.name] = ~scores.amax(-1).isfinite().all(1)
     # On the bridge, padding would turn to NaN, which no later mask could hide.
-    return scores.masked_fill(broken[:, None, :, None], 0) if broken.any() else None
+    return scores.masked_fill(broken[:, None, :, None], 0)
+
+
+def _refuse_overflow(
+    overflows: dict[str, Bool[Tensor, "batch query"]], mask: Bool[Tensor, "batch query"] | None
+) -> None:
+    """It looks at all layers at once, since each look waits for the device."""
+    device = next(iter(overflows.values())).device
+    layers = torch.stack([broken.to(device) for broken in overflows.values()]).cpu()
+    for point, broken in zip(overflows, layers, strict=True):
+        if (broken if mask is None else broken & mask).any():
+            raise MechprobeError(
+                f"{point} is not finite: float16 overflowed. Set dtype to float32."
+            )

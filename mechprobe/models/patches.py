@@ -5,8 +5,9 @@ Each stands in for an option that the library lacks, so look here first after an
 
 import copy
 import copyreg
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 from unittest.mock import patch
@@ -14,6 +15,8 @@ from unittest.mock import patch
 from safetensors import safe_open
 from torch import nn
 from transformers.utils.output_capturing import CompileableContextVar
+
+from mechprobe.errors import MechprobeError
 
 
 def reading_without_mapping() -> AbstractContextManager[Any]:
@@ -44,6 +47,46 @@ def hooks_suspended(points: Iterable[nn.Module]) -> Iterator[None]:
 def is_hooked(point: nn.Module) -> bool:
     """Whether it has any hook. TransformerLens knows only those that were added through it."""
     return bool(point._forward_hooks or point._forward_pre_hooks or point._backward_hooks)
+
+
+def only_hooks(point: Any, kind: type) -> list[Any] | None:
+    """The hooks at a point, perhaps none, if `hooks_added` put them all there and they are a `kind`."""
+    added = [
+        h.user_hook.args[0] for h in point.fwd_hooks if getattr(h.user_hook, "func", 0) is _call
+    ]
+    count = len(point._forward_hooks) + len(point._forward_pre_hooks) + len(point._backward_hooks)
+    return added if count == len(added) and all(isinstance(h, kind) for h in added) else None
+
+
+@contextmanager
+def hooks_added(
+    model: str,
+    points: Mapping[str, Any],
+    hooks: Iterable[tuple[str, Callable[..., Any]]],
+    aliased: bool = False,
+) -> Iterator[None]:
+    """Have these hooks on, after any that the user has left. `aliased` points have several names.
+
+    TransformerLens's own `hooks` resets every point of the model, and gives a hook another of its
+    point's names than the caller used.
+    """
+    level = object()
+    with ExitStack() as stack:
+        for name, hook in hooks:
+            if name not in points:
+                raise MechprobeError(
+                    f"{model} has no hook point {name!r} on this version of TransformerLens. "
+                    "Leave out what needs it: model.hook_points lists the others."
+                )
+            stack.callback(points[name].remove_hooks, "fwd", level=level)
+            # `add_hook` takes a hook's `repr`, which for a method would print its object's tensors.
+            names = [name] if aliased else None
+            points[name].add_hook(partial(_call, hook), level=level, alias_names=names)
+        yield
+
+
+def _call(function: Callable[..., Any], activation: Any, hook: Any) -> Any:
+    return function(activation, hook=hook)
 
 
 @contextmanager

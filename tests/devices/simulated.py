@@ -18,6 +18,10 @@ DEVICE = torch.device("simulated", 0)
 aten = torch.ops.aten
 # A GPU takes the indices of these from the CPU.
 INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
+# A GPU must finish its work before these, and before any copy from or to the CPU.
+LOOKING = (aten._local_scalar_dense, aten.equal, aten.nonzero)
+# Each operation at which a GPU would have been waited for.
+WAITS = []
 
 
 class OnDevice(torch.Tensor):
@@ -49,6 +53,10 @@ class OnDevice(torch.Tensor):
                 if isinstance(tensor, torch.Tensor) and not isinstance(tensor, cls) and tensor.ndim:
                     raise RuntimeError(f"{func} got tensors on the CPU and the simulated device.")
         target = kwargs.pop("device", None)
+        given = [each for each in tree_leaves(args) if isinstance(each, torch.Tensor) and each.ndim]
+        crosses = not all(isinstance(each, cls) for each in given) or str(target) == "cpu"
+        if crosses or func.overloadpacket in LOOKING:
+            WAITS.append(func)
         plain, options = tree_map_only(cls, lambda tensor: tensor.held, (args, kwargs))
         with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
             out = func(*plain, **options)

@@ -29,7 +29,7 @@ def test_facts_become_a_task_file_that_records_its_writer(ask, stub, out, writer
     assert task.labels == ["factual"] * 10 + ["counterfactual"] * 10
     assert (task.truth, task.entities) == (["Paris"], ["France", "capital"])
     assert sorted(task.evidence) == sorted(stub.sent)
-    assert set(writers()) == {f"stub-0613 at 127.0.0.1:{stub.server_port}, temperature 1"}
+    assert set(writers()) == {"stub-0613, temperature 1"}
     assert {body["temperature"] for body in stub.bodies} == {1.0}
     # Each style is asked once of each label.
     styles = [body["messages"][0]["content"].split("Statement")[0] for body in stub.bodies]
@@ -269,6 +269,7 @@ def test_openai_alone_gets_its_key_by_default(generate, openai_settings, monkeyp
     """The transport is replaced, so no request leaves this process."""
     import openai
 
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *args: pytest.fail("looked up a host"))
     made, seen = openai.DefaultHttpxClient, []
     http = sys.modules[made.__mro__[1].__module__.partition(".")[0]]
 

@@ -119,4 +119,4 @@ def test_transformers_serve_writes_passages_and_reports_a_cut_off(generate, serv
     assert generate(*options, "--max-tokens", 20) == 0
     (task,) = mp.read_tasks(out)
     assert "Paris" in task.evidence[0] and "Lyon" in task.evidence[1]
-    assert writers()[0].startswith(DEFAULT_MODEL) and "127.0.0.1" in writers()[0]
+    assert writers()[0].startswith(DEFAULT_MODEL) and "127.0.0.1" not in writers()[0]

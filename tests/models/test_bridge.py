@@ -110,22 +110,3 @@ def test_a_native_model_goes_on_from_a_padded_cache(settings):
     model, cache = mp.load_model(bridge), Cache.empty(1)
     parts = [model.run(part, cache=cache, mask=part > 0) for part in ids.split(5, 1)]
     torch.testing.assert_close(model.logits(torch.cat(parts, 1))[:, 2:], bridge(ids[:, 2:]))
-
-
-@bridge_only
-@torch.no_grad()
-def test_layers_on_another_device_are_sent_their_inputs(llama_folder):
-    """The meta device stands in for a second GPU."""
-    from mechprobe.models.bridge.assemble import spread
-
-    model, devices = mp.load_model(llama_folder), []
-    spread(model.hooked, [torch.device("cpu"), torch.device("meta")])
-    hooks = [
-        (f"blocks.{n}.hook_resid_post", lambda x, hook: devices.append(x.device.type))
-        for n in range(3)
-    ]
-    cache, ids = Cache.empty(1), torch.tensor([[5, 6, 7]])
-    for _ in range(2):
-        model.run(ids, hooks, cache=cache, mask=ids > 0)
-    assert devices == ["cpu", "cpu", "meta"] * 2
-    assert {w.device.type for w in model.hooked.unembed.parameters()} == {"cpu"}

@@ -1,13 +1,11 @@
 """Fused attention, against TransformerLens's own."""
 
-import sys
-
 import pytest
 import torch
 
 import mechprobe as mp
 from mechprobe.models.cache import Cache
-from tests.checkpoints import hooked_only, save_checkpoint
+from tests.checkpoints import ON_BRIDGE, hooked_only, save_checkpoint
 
 IDS = torch.tensor([[0, 0, 0, 9, 4, 7, 5, 8, 3], [6, 3, 9, 4, 7, 7, 5, 0, 0]])
 WATCHING = [(f"blocks.{layer}.attn.hook_pattern", lambda x, hook: None) for layer in range(3)]
@@ -57,7 +55,8 @@ def test_outputs_and_gradients_are_those_of_plain_attention(
         return [real, *torch.autograd.grad(real.square().mean(), list(nudges.values()))]
 
     found = [run([], 6), run(WATCHING, 0), run(WATCHING[:1], 4)]
-    monkeypatch.setattr(f"{model.backend.__name__}.running.can_fuse", lambda *parts: False)
+    home = "running" if ON_BRIDGE else "faster"
+    monkeypatch.setattr(f"{model.backend.__name__}.{home}.can_fuse", lambda *parts: False)
     torch.testing.assert_close(found, [run([], 0)] * 3, atol=2e-5, rtol=1e-4)
 
 
@@ -81,24 +80,3 @@ def test_a_hook_added_through_torch_still_sees_the_pattern(llama):
     with point.register_forward_hook(lambda module, inputs, pattern: seen.append(pattern.shape)):
         llama.run(IDS)
     assert seen == [(2, 4, 9, 9)]
-
-
-@hooked_only
-@torch.no_grad()
-def test_attention_scores_stay_on_their_layers_device(llama_folder, monkeypatch):
-    """The meta device stands in for a second GPU."""
-    model, devices, seen = mp.load_model(llama_folder), ["cpu", "cpu", "meta"], []
-    monkeypatch.setattr(
-        sys.modules["transformer_lens.HookedTransformer"],
-        "get_device_for_block_index",
-        lambda layer, cfg: torch.device(devices[layer]),
-    )
-    monkeypatch.setattr(torch, "equal", lambda a, b: True)  # Meta tensors have no values.
-    model.hooked.blocks[2].to("meta")
-    model.cfg.n_devices = 2
-    hooks = [("blocks.2.attn.hook_attn_scores", lambda x, hook: seen.append(x.device.type))]
-    heads = torch.zeros(2, 0, 2, 8, device="meta")
-    for watching in (hooks, []):
-        cache = Cache(Cache.empty(2).mask, {2: (heads, heads)})
-        assert model.run(IDS, watching, cache=cache, mask=IDS > 0).is_meta
-    assert seen == ["meta"]

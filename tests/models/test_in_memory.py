@@ -49,12 +49,54 @@ def test_a_tokenizer_that_cannot_be_found_is_asked_for(reference, task):
     assert (tokenizer.padding_side, tokenizer.pad_token) == ("left", None)
 
 
-def test_hooks_that_are_left_behind_are_told_of(llama_folder):
+def test_a_hook_that_changes_nothing_on_the_test_text_is_told_of(llama_folder):
     theirs = oracle.load(llama_folder)
     theirs(IDS, output_hidden_states=True)
     assert not mp.load_model(theirs).warnings
-    theirs.model.layers[1].register_forward_hook(lambda module, inputs, output: 0 * output)
+    theirs.model.layers[1].register_forward_hook(lambda module, inputs, output: None)
     assert "the first on model.layers.1" in mp.load_model(theirs).warnings[0]
+
+
+def scale_slightly(model):
+    model.model.layers[1].mlp.register_forward_hook(lambda module, inputs, x: 1.01 * x)
+
+
+def replace_forward(model):
+    model.model.layers[2].mlp.forward = torch.zeros_like
+
+
+def change_activation(model):
+    model.model.layers[0].mlp.act_fn = torch.nn.GELU()
+
+
+def cool_the_logits(model):
+    model.register_forward_hook(lambda module, inputs, out: type(out)(logits=out.logits / 2))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("change", "place"),
+    [
+        (scale_slightly, "model.layers.1.mlp,"),
+        (replace_forward, "model.layers.2.mlp,"),
+        (change_activation, "model.layers.0.mlp.act_fn"),
+        (cool_the_logits, "the logits"),
+    ],
+)
+def test_a_changed_model_is_not_measured_as_the_stock_one(llama_folder, change, place, dtype):
+    theirs = oracle.load(llama_folder).to(dtype)
+    mp.load_model(theirs)
+    change(theirs)
+    with pytest.raises(mp.MechprobeError, match=f"first at {place}.*mp.Hook"):
+        mp.load_model(theirs)
+
+
+def test_a_hook_that_fails_on_the_test_text_is_refused(llama_folder):
+    theirs = oracle.load(llama_folder).train()
+    theirs.model.norm.register_forward_hook(lambda module, inputs, x: x[:, 999])
+    with pytest.raises(mp.MechprobeError, match=r"fails on a short text.*mp\.Hook"):
+        mp.load_model(theirs)
+    assert theirs.training
 
 
 def test_what_is_not_transformers_own_causal_model_is_refused(llama_folder):

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 import mechprobe as mp
 from mechprobe.models.chat import ChatModel
+from mechprobe.models.checks.trial import in_float32
 from mechprobe.models.loading import hub
 from tests import oracle
 from tests.checkpoints import llama_tokenizer, save_checkpoint
@@ -110,6 +111,27 @@ def test_a_loaded_model_brings_its_adapter_and_keeps_it(llama_folder, beside, ho
     before = {name: weight.clone() for name, weight in theirs.state_dict().items()}
     assert_same_logits(mp.load_model(theirs), adapted(llama_folder))
     torch.testing.assert_close(theirs.state_dict(), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("loaded", [False, True], ids=["folder", "loaded"])
+@pytest.mark.parametrize(("size", "dtype"), [(1e-4, torch.float32), (0.1, torch.bfloat16)])
+@torch.no_grad()
+def test_half_precision_keeps_an_adapters_effect(tmp_path, caplog, loaded, size, dtype):
+    """A light one would be rounded away, so its model runs in float32."""
+    base = save_checkpoint(tmp_path / "base", dtype=torch.bfloat16)
+    theirs = adapted(base)
+    for name, weight in theirs.named_parameters():
+        weight *= size / 0.05 if "lora_B" in name else 1
+    theirs.save_pretrained(source := tmp_path / "adapter")
+    if loaded:
+        half = AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16)
+        source = peft.PeftModel.from_pretrained(half, source)
+    model = mp.load_model(source, dtype=None if loaded else "bfloat16")
+    assert model.cfg.dtype == dtype
+    assert ("runs in float32" in caplog.text) == (dtype == torch.float32)
+    with in_float32(model) as wide:
+        error = wide.logits(wide.run(IDS)) - theirs(IDS).logits
+    assert error.norm() < 0.05 * (theirs(IDS).logits - oracle.load(base)(IDS).logits).norm()
 
 
 def test_a_local_writer_has_the_adapter_too(beside, llama_folder, tmp_path):

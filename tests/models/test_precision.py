@@ -5,7 +5,10 @@ import torch
 
 import mechprobe as mp
 from mechprobe.cli import main
+from mechprobe.models import devices, head
+from mechprobe.models.checks import precision
 from mechprobe.models.checks.trial import in_float32
+from tests import oracle
 from tests.checkpoints import save_checkpoint
 from tests.models import supported
 from tests.models.supported import IDS
@@ -57,6 +60,41 @@ def test_an_overflow_recommends_float32_alone(task):
     with pytest.raises(mp.MechprobeError, match=r"overflowed\. Set dtype to float32\."):
         mp.capture(model, task.select([0]))
     assert "overflows" in model.warnings[0]
+
+
+@pytest.mark.parametrize("design", ["llama", "gpt2", "gemma2"])
+def test_the_head_computes_in_float32_and_keeps_no_copy(tmp_path, design, monkeypatch):
+    monkeypatch.setattr(head, "_WEIGHTS_AT_ONCE", 3000)
+    folder = save_checkpoint(tmp_path, design, dtype=torch.bfloat16, head_dim=8)
+    half, theirs = mp.load_model(folder, dtype="bfloat16"), oracle.load(folder)
+    stream, saved = half.run(IDS).detach().float().requires_grad_(), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        found = half.logits(stream)
+    decoder = theirs.get_decoder()
+    expected = theirs.lm_head((decoder.ln_f if design == "gpt2" else decoder.norm)(stream))
+    if design == "gemma2":
+        expected = 30 * (expected / 30).tanh()
+    # On 3.9, Gemma's norm holds 1 + w, rounded.
+    close = {"rtol": 0, "atol": 3e-2 if design == "gemma2" else 2e-5}
+    torch.testing.assert_close(found, expected, **close)
+    torch.testing.assert_close(half.logits_at(stream, IDS[:, :3]), found[..., IDS[0, :3]])
+    slopes = (torch.autograd.grad(each[..., 300].sum(), stream)[0] for each in (found, expected))
+    torch.testing.assert_close(*slopes, **close)
+    assert all(each.shape[:2] == IDS.shape or each.ndim < 2 for each in saved)
+
+
+def test_a_costly_half_precision_is_the_users_choice_alone(llama_folder, monkeypatch, caplog):
+    monkeypatch.setattr(devices, "_LARGEST_IN_FLOAT32", 0)
+    assert mp.load_model(llama_folder).cfg.dtype == torch.bfloat16 and not caplog.text
+    monkeypatch.setattr(precision, "LARGE_COST", 1e-3)
+    ours = mp.load_model(llama_folder)
+    assert ours.fingerprint() == mp.load_model(llama_folder, dtype="float32").fingerprint()
+    assert not ours.warnings and "runs in float32" in caplog.text
+    theirs = mp.load_model(llama_folder, dtype="bfloat16")
+    assert theirs.cfg.dtype == torch.bfloat16 and theirs.warnings[0] in caplog.text
+    monkeypatch.setattr(devices, "free_bytes", lambda device: 1000)
+    with pytest.raises(mp.MechprobeError, match=r"needs float32.*setting dtype to bfloat16"):
+        mp.load_model(llama_folder)
 
 
 def test_doctor_compares_with_float32(llama_folder, capsys):

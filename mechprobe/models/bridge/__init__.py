@@ -6,7 +6,6 @@ from mechprobe.models.bridge.assemble import (
     configure,
     convert,
     from_weights,
-    place,
     untrained,
     widened,
 )

@@ -1,13 +1,10 @@
 """Building a `TransformerBridge` around weights that already exist, without copying them."""
 
 import copy
-from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import send_to_device
 from torch import nn
 from transformer_lens.factories.architecture_adapter_factory import ArchitectureAdapterFactory
 from transformer_lens.model_bridge import JointQKVAttentionBridge, TransformerBridge
@@ -96,28 +93,3 @@ def untrained(bridge: TransformerBridge, draw: Draw, seed: int) -> TransformerBr
 def widened(bridge: TransformerBridge) -> TransformerBridge:
     """Hugging Face computes its rotary tables in float32 as it goes."""
     return bridge
-
-
-def place(bridge: TransformerBridge) -> None:
-    first, count = torch.device(bridge.cfg.device), bridge.cfg.n_devices
-    if count == 1:
-        bridge.original_model.to(first)
-    else:
-        spread(bridge, [torch.device(first.type, (first.index or 0) + n) for n in range(count)])
-
-
-def spread(bridge: TransformerBridge, devices: Sequence[torch.device]) -> None:
-    """Share the layers out evenly. The rest stays with the first, since the head may be tied."""
-    for layer, block in enumerate(bridge.blocks):
-        _pin(block, devices[layer * len(devices) // len(bridge.blocks)])
-    for name, part in bridge.named_children():
-        if name != "blocks":
-            _pin(part, devices[0])
-
-
-def _pin(part: nn.Module, device: torch.device) -> None:
-    part.to(device).register_forward_pre_hook(partial(_send, device), with_kwargs=True)
-
-
-def _send(device: torch.device, part: nn.Module, *arguments: Any) -> Any:
-    return send_to_device(arguments, device)

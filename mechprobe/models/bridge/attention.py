@@ -16,7 +16,7 @@ from mechprobe.errors import MechprobeError
 from mechprobe.models.backend import Stream
 from mechprobe.models.bridge.describe import wrapped
 from mechprobe.models.cache import Cache, Heads
-from mechprobe.models.fused import ByHead, Mask, mix
+from mechprobe.models.fused import ByHead, Mask, as_mask, mix
 from mechprobe.models.patches import attention_kernel, is_hooked
 
 # The designs that can be fused. Others may have a soft cap or sinks, or split projections.
@@ -26,23 +26,24 @@ _FIRED = ("hook_in", "hook_out", "hook_attn_scores", "hook_pattern")
 _KERNEL = "mechprobe"
 # Other designs may pair the rotary dimensions differently, or skip layers, with no setting for it.
 _LLAMA_ROTARY = ("llama", "gpt_neox", "mistral", "qwen2", "qwen3", "gemma2", "olmo2")
+# Hugging Face's latest mask, in which left padding sees no key at all, and ours for it.
+Masks = list[Mask]
 
 
 class Past(DynamicCache):
     """Our cache, in Hugging Face's form. It keeps every key, and leaves windows to the mask."""
 
-    def __init__(self, cache: Cache) -> None:
+    def __init__(self, cache: Cache, last: int | None = None) -> None:
+        """The layer `last` is run only for its keys and values."""
         super().__init__()
-        self._held, self._length = cache.layers, cache.mask.shape[1]
+        self._cache, self._length, self._last = cache, cache.mask.shape[1], last
 
     def update(
         self, keys: ByHead, values: ByHead, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[ByHead, ByHead]:
-        if self._length:
-            old_keys, old_values = (heads.transpose(1, 2) for heads in self._held[layer_idx])
-            keys, values = torch.cat([old_keys, keys], 2), torch.cat([old_values, values], 2)
-        self._held[layer_idx] = keys.transpose(1, 2), values.transpose(1, 2)
-        return keys, values
+        new = keys.transpose(1, 2), values.transpose(1, 2)
+        keys, values = self._cache.extend(layer_idx, *new, layer_idx == self._last)
+        return keys.transpose(1, 2), values.transpose(1, 2)
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self._length
@@ -67,11 +68,16 @@ def can_fuse(bridge: TransformerBridge, attention: Any) -> bool:
     )
 
 
-def attend_fused(attention: Any, hidden_states: Stream, **options: Any) -> tuple[Stream, None]:
+def attend_fused(
+    attention: Any, masks: Masks, hidden_states: Stream, **options: Any
+) -> tuple[Stream, None]:
     """Stands in for a block's `attn`. Its projections are still the bridge's, with their hooks."""
-    own = attention.original_component
+    theirs, own = options["attention_mask"], attention.original_component
+    if not masks or masks[0] is not theirs:
+        masks[:] = theirs, as_mask(theirs == 0, theirs.dtype)
+    options |= {"attention_mask": masks[1], "hook_points": attention}
     with attention_kernel(own, _KERNEL):
-        output, _ = own(attention.hook_in(hidden_states), hook_points=attention, **options)
+        output, _ = own(attention.hook_in(hidden_states), **options)
     return attention.hook_out(output), None
 
 

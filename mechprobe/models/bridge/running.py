@@ -4,8 +4,8 @@ The bridge's own `start_at_layer` computes the earlier layers all the same, with
 its `stop_at_layer` fires the next layer's `hook_resid_pre`. So neither is used.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any, NoReturn
 
@@ -16,10 +16,10 @@ from transformer_lens.model_bridge import TransformerBridge
 
 from mechprobe.errors import MechprobeError
 from mechprobe.models.backend import Hooks, Inputs, Logits, Stream
-from mechprobe.models.bridge.attention import Past, attend_fused, attend_native, can_fuse
+from mechprobe.models.bridge.attention import Masks, Past, attend_fused, attend_native, can_fuse
 from mechprobe.models.bridge.describe import wrapped
-from mechprobe.models.cache import Cache
-from mechprobe.models.patches import forward_replaced
+from mechprobe.models.cache import Cache, KeysKept
+from mechprobe.models.patches import forward_replaced, hooks_added
 
 
 class _Reached(Exception):
@@ -33,13 +33,17 @@ def forward(
     layers: range,
     cache: Cache | None,
     mask: Bool[Tensor, "batch token"] | None,
+    keys_only: bool = False,
 ) -> Stream:
     entering = inputs.is_floating_point()
     if entering and not layers:
         return inputs
     past, real = None, torch.ones(inputs.shape[:2], dtype=torch.bool)
     if cache is not None and mask is not None:
-        past, real = Past(cache), torch.cat([cache.mask, mask], 1)
+        past, real = (
+            Past(cache, layers[-1] if keys_only else None),
+            torch.cat([cache.mask, mask], 1),
+        )
     real = real.to(inputs.device)
     positions = (real.cumsum(1) - 1).clamp(min=0)[:, -inputs.shape[1] :]
     blocks = bridge.blocks
@@ -60,13 +64,16 @@ def forward(
             stack.enter_context(blocks[layers[-1]].register_forward_hook(_stop_after))
         else:
             stack.enter_context(blocks[0].register_forward_pre_hook(_stop_before))
+        masks: Masks = []
         for layer in layers:
             attention = blocks[layer].attn
             if wrapped(bridge) is None:
                 attend = partial(attend_native, attention, layer, past)
                 stack.enter_context(forward_replaced(attention, attend))
             elif can_fuse(bridge, attention):
-                stack.enter_context(forward_replaced(attention, partial(attend_fused, attention)))
+                stack.enter_context(
+                    forward_replaced(attention, partial(attend_fused, attention, masks))
+                )
         try:
             bridge.original_model(
                 **{"inputs_embeds" if entering else "input_ids": inputs},
@@ -75,6 +82,8 @@ def forward(
                 past_key_values=past,
                 use_cache=past is not None,
             )
+        except KeysKept:
+            return inputs
         except _Reached as reached:
             if silent:
                 raise MechprobeError(
@@ -97,22 +106,9 @@ def _stop_after(block: nn.Module, arguments: Any, output: Stream | tuple[Stream,
     raise _Reached(output if isinstance(output, Tensor) else output[0])
 
 
-@contextmanager
-def hooking(bridge: TransformerBridge, hooks: Hooks) -> Iterator[None]:
-    """Unlike `bridge.hooks`, this keeps `hook.name` as the caller spelt it, not an alias."""
-    points, level = bridge.hook_dict if hooks else {}, object()
-    with ExitStack() as stack:
-        for name, hook in hooks:
-            if name not in points:
-                raise MechprobeError(
-                    f"{bridge.cfg.model_name} has no hook point {name!r} on this version of "
-                    "TransformerLens. Leave out what needs it: model.hook_points lists the others."
-                )
-            if name.endswith("hook_resid_mid"):
-                hook = partial(_in_place, hook)
-            stack.callback(points[name].remove_hooks, "fwd", level=level)
-            points[name].add_hook(hook, level=level, alias_names=[name])
-        yield
+def hooking(bridge: TransformerBridge, hooks: Hooks) -> AbstractContextManager[None]:
+    hooks = [(n, partial(_in_place, h) if n.endswith("hook_resid_mid") else h) for n, h in hooks]
+    return hooks_added(bridge.cfg.model_name, bridge.hook_dict if hooks else {}, hooks, True)
 
 
 def _in_place(edit: Callable[..., Any], stream: Stream, hook: Any) -> None:

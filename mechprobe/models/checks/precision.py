@@ -16,29 +16,27 @@ LARGE_COST = 0.1
 
 
 @torch.no_grad()
-def precision_warnings(model: Model) -> tuple[str, ...]:
-    """Run one short text in the model's dtype and in float32, and warn if the two are far apart."""
+def large_cost(model: Model) -> str:
+    """Run one short text in the model's dtype and in float32, and say if the two are far apart."""
     if model.cfg.dtype not in HALF:
-        return ()
+        return ""
     tokens, dtype = sample_tokens(model.tokenizer, model.cfg), dtype_name(model.cfg.dtype)
     points = {hook_name(site, n) for site in SITES for n in range(model.cfg.n_layers)}
-    remedy = "Set dtype to float32."
     with without_user_hooks(model):
         with in_float32(model) as wide:
             exact, _ = record(wide, tokens, points.intersection(model.hook_points))
         try:
             costs = rounding_costs(model, tokens, exact)
         except MechprobeError:
-            return (f"In {dtype}, {model.name} overflows on a short test text. {remedy}",)
+            return f"{dtype} overflows on a short test text"
     large = {cell: cost for cell, cost in costs.items() if cost > LARGE_COST}
     if not large:
-        return ()
+        return ""
     layers = sorted({layer for _, layer in large})
     noun = "layer" if len(layers) == 1 else "layers"
     return (
-        f"In {dtype}, the activations of {model.name} differ from float32's by up to "
-        f"{max(large.values()):.0%} on a short test text, and by over {LARGE_COST:.0%} in "
-        f"{noun} {format_indices(layers)}. {remedy}",
+        f"{dtype} changes the activations by up to {max(large.values()):.0%} on a short test text, "
+        f"and by over {LARGE_COST:.0%} in {noun} {format_indices(layers)}"
     )
 
 

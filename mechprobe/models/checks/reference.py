@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from mechprobe.locations.sites import hook_name
 from mechprobe.models.devices import InFloat32
+from mechprobe.models.spread import layers_of
 
 Rows = Float[Tensor, "token d_model"]
 
@@ -44,8 +45,7 @@ def sample_tokens(tokenizer: Any, cfg: Any) -> Int[Tensor, "1 token"]:
 def observe(reference: Any, tokenizer: Any, cfg: Any) -> Observed:
     """Run Hugging Face's model. A bridge rewires the one that it wraps, so this comes first."""
     tokens = sample_tokens(tokenizer, cfg)
-    stacks = (m for m in reference.get_decoder().modules() if isinstance(m, nn.ModuleList))
-    blocks = next((stack for stack in stacks if len(stack) == cfg.n_layers), ())
+    blocks = layers_of(reference)
     calls: list[list[_Call]] = [[] for _ in blocks]
     with ExitStack() as stack, InFloat32():
         for block, made in zip(blocks, calls, strict=True):

@@ -9,7 +9,6 @@ from mechprobe.models.hooked.assemble import (
     identity,
     is_folded,
     is_read_only,
-    place,
     unembedding,
     untrained,
     weights,

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from transformer_lens import HookedTransformer, HookedTransformerConfig
 from transformer_lens.utilities.activation_functions import SUPPORTED_ACTIVATIONS
-from transformer_lens.utilities.multi_gpu import get_device_for_block_index
 from transformers.initialization import no_init_weights
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from mechprobe.models.backend import Draw, Linear, Weights
 from mechprobe.models.checks.refusals import refusal, refusing
 from mechprobe.models.hooked.designs import DESIGNS
+from mechprobe.models.spread import homes, settle
 
 # BLOOM's configuration gives no context. It was trained on this many tokens.
 _USUAL_CONTEXT = 2048
@@ -45,8 +45,7 @@ def widened(hooked: HookedTransformer) -> HookedTransformer:
     cfg.dtype = torch.float32
     named = hooked.named_parameters(remove_duplicate=False)  # GPT-J's two norms are one.
     wide = _assemble(cfg, {name: weight.detach() for name, weight in named}, hooked.tokenizer)
-    for ours, theirs in zip(wide.blocks, hooked.blocks, strict=True):
-        ours.to(theirs.attn.W_Q.device)
+    settle(wide, homes(hooked))
     return wide
 
 
@@ -65,18 +64,6 @@ def _assemble(
         raise refusal(cfg.model_name, f"TransformerLens finds no {matrices[0]} in it")
     hooked.tokenizer = tokenizer  # `set_tokenizer` would reload it, to add a BOS of its own.
     return hooked.eval()
-
-
-def place(hooked: HookedTransformer) -> None:
-    """Move each part to the device on which TransformerLens's forward pass will look for it."""
-    cfg = hooked.cfg
-    for name, part in hooked.named_children():
-        if name == "blocks":
-            for layer, block in enumerate(part):
-                block.to(get_device_for_block_index(layer, cfg))
-        else:
-            nearest = cfg.n_layers - 1 if name in ("ln_final", "unembed") else 0
-            part.to(get_device_for_block_index(nearest, cfg))
 
 
 def configure(name: str, config: Any) -> HookedTransformerConfig:

@@ -1,22 +1,23 @@
-"""Running some of a `HookedTransformer`'s layers, with attention through the fused kernel."""
+"""Running some of a `HookedTransformer`'s layers.
 
-from contextlib import AbstractContextManager, ExitStack
-from functools import partial
+Its own `forward` and `hooks` visit every layer and hook point on each call, which costs more than
+a small layer does. So this has its own loop over the blocks.
+"""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
-from torch.nn.functional import linear
 from transformer_lens import HookedTransformer
-from transformer_lens.cache.key_value_cache import TransformerLensKeyValueCache
-from transformer_lens.components import Attention, GroupedQueryAttention
 from transformer_lens.utilities.activation_functions import apply_softcap
 
 from mechprobe.models.backend import Hooks, Inputs, Logits, Stream
-from mechprobe.models.cache import Cache, Heads
-from mechprobe.models.fused import mix
-from mechprobe.models.patches import forward_replaced
+from mechprobe.models.cache import Cache, Heads, KeysKept
+from mechprobe.models.hooked.faster import Tables, stand_ins
+from mechprobe.models.patches import forward_replaced, hooks_added
 
 
 def forward(
@@ -26,48 +27,57 @@ def forward(
     layers: range,
     cache: Cache | None,
     mask: Bool[Tensor, "batch token"] | None,
+    keys_only: bool = False,
 ) -> Stream:
-    start = layers.start if inputs.is_floating_point() else None
-    past = attention_mask = None
-    if cache is not None and mask is not None:
-        past = TransformerLensKeyValueCache.init_cache(hooked.cfg, inputs.device, len(mask))
-        for layer in cache.layers.keys() & layers:
-            past[layer].past_keys, past[layer].past_values = cache.layers.pop(layer)
-        past.previous_attention_mask = cache.mask.to(inputs.device, torch.int)
-        # TransformerLens puts the past's mask in front only when it embeds.
-        covered = mask if start is None else torch.cat([cache.mask, mask], 1)
-        attention_mask = covered.to(inputs.device, torch.int)
-    if hooked.cfg.positional_embedding_type == "alibi":
-        # A bias cached from a longer prompt adds a large constant to the scores, and loses digits.
-        for block in hooked.blocks:
-            block.attn.alibi = None
-    with hooking(hooked, hooks), ExitStack() as stack:
-        for layer in layers:
-            attention = hooked.blocks[layer].attn
-            if can_fuse(attention):
-                stack.enter_context(forward_replaced(attention, partial(attend_fused, attention)))
-            if hooked.cfg.n_devices > 1:
-                stack.enter_context(
-                    attention.register_forward_pre_hook(_bring_mask, with_kwargs=True)
-                )
-        stream = hooked(
-            inputs,
-            start_at_layer=start,
-            stop_at_layer=layers.stop,
-            past_kv_cache=past,
-            attention_mask=attention_mask,
-            padding_side="right",
+    real = None if cache is None or mask is None else torch.cat([cache.mask, mask], 1)
+    cache, tables = None if real is None else cache, Tables(inputs.shape[1], real)
+    with hooking(hooked, hooks), suppress(KeysKept):
+        stream, added = (
+            (inputs, None) if inputs.is_floating_point() else _embed(hooked, inputs, tables)
         )
-    if cache is not None and past is not None:
-        cache.layers |= {n: (past[n].past_keys, past[n].past_values) for n in layers}
+        for layer in layers:
+            block = hooked.blocks[layer]
+            device = block.attn.W_O.device
+            past = cache and _Past(cache, layer, keys_only and layer == layers[-1])
+            with _sped_up(block, tables):
+                stream = block(
+                    stream.to(device),
+                    shortformer_pos_embed=None if added is None else added.to(device),
+                    past_kv_cache_entry=past,
+                    attention_mask=tables.real(device),
+                )
     return stream
 
 
-def _bring_mask(attention: Any, arguments: Any, options: dict[str, Any]) -> Any:
-    """TransformerLens would send the scores to the mask, on the first GPU, and the pattern back."""
-    if (mask := options["attention_mask"]) is not None:
-        options = options | {"attention_mask": mask.to(attention.W_Q.device)}
-    return arguments, options
+def _embed(
+    hooked: HookedTransformer, tokens: Int[Tensor, "batch token"], tables: Tables
+) -> tuple[Stream, Stream | None]:
+    """The stream, and the positions that a shortformer adds in every layer."""
+    tokens = hooked.hook_tokens(tokens) if hooked.cfg.use_hook_tokens else tokens
+    embedded, real = hooked.hook_embed(hooked.embed(tokens)), tables.real(tokens.device)
+    return hooked.get_residual(embedded, tables.earlier, attention_mask=real, tokens=tokens)
+
+
+@contextmanager
+def _sped_up(block: Any, tables: Tables) -> Iterator[None]:
+    if block.cfg.positional_embedding_type == "alibi":
+        # A bias cached from a longer prompt adds a large constant to the scores, and loses digits.
+        block.attn.alibi = None
+    with ExitStack() as stack:
+        for part, replacement in stand_ins(block, tables):
+            stack.enter_context(forward_replaced(part, replacement))
+        yield
+
+
+class _Past:
+    """One layer of our cache, with what TransformerLens's attention asks of its own."""
+
+    def __init__(self, cache: Cache, layer: int, keys_only: bool) -> None:
+        self._cache, self._layer, self._keys_only = cache, layer, keys_only
+        self.past_keys = cache.mask  # Only its length is read.
+
+    def append(self, keys: Heads, values: Heads) -> tuple[Heads, Heads]:
+        return self._cache.extend(self._layer, keys, values, self._keys_only)
 
 
 def finish_logits(hooked: HookedTransformer, logits: Logits) -> Logits:
@@ -75,7 +85,7 @@ def finish_logits(hooked: HookedTransformer, logits: Logits) -> Logits:
 
 
 def hooking(hooked: HookedTransformer, hooks: Hooks) -> AbstractContextManager[Any]:
-    return hooked.hooks(fwd_hooks=list(hooks))
+    return hooks_added(hooked.cfg.model_name, hooked.hook_dict, hooks)
 
 
 def rotate(
@@ -90,50 +100,3 @@ def rotate(
     turning = heads[..., :width]
     turned = turning * cos + attention.rotate_every_two(turning) * sin
     return torch.cat([turned.to(heads.dtype), heads[..., width:]], -1)
-
-
-def can_fuse(attention: Any) -> bool:
-    """Whether the design's attention is a plain softmax. float16's scores are always checked."""
-    cfg = attention.cfg
-    altered = (
-        cfg.attn_scores_soft_cap > 0
-        or cfg.use_attention_sinks
-        or cfg.use_logn_attn
-        or cfg.clip_qkv is not None
-        or cfg.positional_embedding_type not in ("standard", "rotary")
-        or (attention.q_norm is not None and not cfg.use_qk_norm)  # OLMo's spans all heads.
-    )
-    plain = type(attention) in (Attention, GroupedQueryAttention) and not cfg.load_in_4bit
-    return plain and not (altered or cfg.use_attn_result or cfg.dtype == torch.float16)
-
-
-def attend_fused(
-    attention: Any,
-    query_input: Stream,
-    key_input: Stream,
-    value_input: Stream,
-    past_kv_cache_entry: Any = None,
-    attention_mask: Int[Tensor, "batch key"] | None = None,
-) -> Stream:
-    """Stands in for the `forward` of a block's `attn`."""
-    queries, keys, values = attention.calculate_qkv_matrices(query_input, key_input, value_input)
-    if past_kv_cache_entry is not None:
-        keys, values = past_kv_cache_entry.append(keys, values)
-    earlier = keys.shape[1] - queries.shape[1]
-    if attention.cfg.positional_embedding_type == "rotary":
-        queries = attention.hook_rot_q(attention.apply_rotary(queries, earlier, attention_mask))
-        keys = attention.hook_rot_k(attention.apply_rotary(keys, 0, attention_mask))
-
-    window = attention.cfg.window_size if attention.attn_type == "local" else None
-    seen = None
-    if earlier or window or attention_mask is not None:
-        columns = torch.arange(keys.shape[1], device=keys.device)
-        back = columns[earlier:, None] - columns
-        seen = (back > 0) & (back < (window or len(columns)))
-        if attention_mask is not None:
-            seen = seen & attention_mask.bool()[:, None, None]
-        seen = seen | (back == 0)  # Padding too attends to itself, so that no row is empty.
-    queries, keys, values = (heads.transpose(1, 2) for heads in (queries, keys, values))
-    scale = 1 / float(attention.attn_scale)
-    z = attention.hook_z(mix(attention, queries, keys, values, seen, scale))
-    return linear(z.flatten(2), attention.W_O.flatten(0, 1).T, attention.b_O)

@@ -5,8 +5,9 @@ import dataclasses
 import torch
 
 from mechprobe.models.backend import Weights
-from mechprobe.models.loading.load import load_model, placed
+from mechprobe.models.loading.load import fitting, load_model
 from mechprobe.models.model import Model, backend
+from mechprobe.models.spread import homes, settle
 
 # What Hugging Face's LLaMA, GPT-2 and GPT-NeoX draw their weights with before training.
 _INITIAL_DEVIATION = 0.02
@@ -21,7 +22,9 @@ def with_random_weights(model: Model, seed: int) -> Model:
         seed,
     )
     name = f"{model.name} (random weights)"
-    return placed(dataclasses.replace(model, hooked=hooked, name=name, warnings=()))
+    with fitting(name, hooked.cfg):
+        settle(hooked, homes(model.hooked))
+    return dataclasses.replace(model, hooked=hooked, name=name, warnings=())
 
 
 def toy_model(name: str, weights: Weights, layers: int) -> Model:

@@ -1,31 +1,62 @@
 """Hugging Face models that the user has already loaded, which must be left as they are."""
 
 import copy
+from contextlib import suppress
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from torch import nn
+from jaxtyping import Int
+from torch import Tensor, nn
 
 from mechprobe.errors import MechprobeError
+from mechprobe.models.checks.changes import check_unchanged
 from mechprobe.models.loading.hub import explained, locate
-from mechprobe.models.loading.lora import merged
+from mechprobe.models.loading.lora import LostInRounding, merged
 from mechprobe.models.loading.pretrained import blank_model
 from mechprobe.models.loading.tokenizer import read_tokenizer
+from mechprobe.models.spread import homes, settle
 
 
-def own_copy(name: str, source: Any, device: torch.device, dtype: torch.dtype) -> Any:
-    """New modules with plain attention, which share the tensors that needn't be moved or cast."""
+def own_copy(
+    name: str,
+    source: Any,
+    device: torch.device | None,
+    dtype: torch.dtype,
+    tokens: Int[Tensor, "1 token"],
+) -> Any:
+    """Stock modules with plain attention, which share the tensors that needn't be moved or cast.
+
+    They must compute what `source` does on `tokens`. With no `device`, each weight stays where it
+    is. An adapter may need float32 in place of `dtype`.
+    """
     if any(weight.is_meta for weight in source.parameters()):
         raise MechprobeError(
             f"Some weights of {name} are offloaded or not loaded. Give its folder or hub id."
         )
     if getattr(source, "peft_config", None):
-        shared = {id(w): nn.Parameter(w.data, w.requires_grad) for w in source.parameters()}
-        source = merged(name, copy.deepcopy(source, shared))
+        source = _with_adapter_merged(name, source, dtype)
+        dtype = source.dtype
+    check_unchanged(name, source, _stock(name, source, None, source.dtype), tokens)
+    return _stock(name, source, device, dtype)
+
+
+def _with_adapter_merged(name: str, source: Any, dtype: torch.dtype) -> Any:
+    """It is cast first, since merging rounds to the dtype that the weights then have."""
+    shared = {id(w): nn.Parameter(w.data, w.requires_grad) for w in source.parameters()}
+    with suppress(LostInRounding):
+        adapted = copy.deepcopy(source, shared)
+        for weight in adapted.parameters() if dtype != source.dtype else ():
+            weight.data = weight.to(dtype)
+        return merged(name, adapted)
+    del adapted, shared
+    return _with_adapter_merged(name, source, torch.float32)
+
+
+def _stock(name: str, source: Any, device: torch.device | None, dtype: torch.dtype) -> Any:
     with init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
         own = blank_model(copy.deepcopy(source.config), dtype=dtype, attn_implementation="eager")
-    weights, wanted = source.state_dict(), own.state_dict()
+    weights, wanted = source.state_dict(keep_vars=True), own.state_dict()
     same_parts = _shapes(weights) == _shapes(wanted)
     if not same_parts or type(source).forward is not type(own).forward:
         raise MechprobeError(
@@ -35,12 +66,12 @@ def own_copy(name: str, source: Any, device: torch.device, dtype: torch.dtype) -
         )
     placed: dict[int, Any] = {}  # Tied weights stay tied.
     for key, weight in weights.items():
-        if weight.data_ptr() not in placed or placed[weight.data_ptr()].shape != weight.shape:
-            moved = weight.to(device, wanted[key].dtype)
-            placed[weight.data_ptr()] = nn.Parameter(moved) if wanted[key].is_meta else moved
-        weights[key] = placed[weight.data_ptr()]
-    own.load_state_dict(weights, assign=True)
-    return own.to(device).eval()
+        if id(weight) not in placed:
+            moved = weight.detach().to(device or weight.device, wanted[key].dtype)
+            placed[id(weight)] = nn.Parameter(moved) if wanted[key].is_meta else moved
+    own.load_state_dict({key: placed[id(weight)] for key, weight in weights.items()}, assign=True)
+    settle(own, homes(own))
+    return own.eval()
 
 
 def tokenizer_of(name: str, source: Any) -> Any:
@@ -53,18 +84,6 @@ def tokenizer_of(name: str, source: Any) -> Any:
     except MechprobeError as error:
         raise MechprobeError(_no_tokenizer(name)) from error
     raise MechprobeError(_no_tokenizer(name))
-
-
-def hook_warnings(source: nn.Module) -> tuple[str, ...]:
-    """The copy has none of the user's hooks. transformers' own only collect outputs."""
-    for name, part in source.named_modules():
-        hooks = [*part._forward_pre_hooks.values(), *part._forward_hooks.values()]
-        if any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks):
-            return (
-                f"The Hugging Face model has hooks, the first on {name or 'itself'}, and they play "
-                "no part in this result. Give them as Hook edits.",
-            )
-    return ()
 
 
 def _shapes(weights: dict[str, Any]) -> dict[str, torch.Size]:

@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import gc
+import logging
 import os
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
@@ -13,16 +15,25 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from mechprobe.errors import MechprobeError, within_memory
 from mechprobe.models import DEFAULT_MODEL
-from mechprobe.models.checks.precision import precision_warnings
-from mechprobe.models.checks.reference import observe
+from mechprobe.models.checks.changes import hook_warnings
+from mechprobe.models.checks.precision import large_cost
+from mechprobe.models.checks.reference import observe, sample_tokens
 from mechprobe.models.checks.refusals import LENS_VERSION, check_kind, refusal, refusing
 from mechprobe.models.checks.trial import FAILED_RUN, TRUSTED, validate
-from mechprobe.models.devices import dtype_name, pick_device, pick_dtype
+from mechprobe.models.devices import (
+    HALF,
+    check_room_in_float32,
+    dtype_name,
+    pick_device,
+    pick_dtype,
+)
 from mechprobe.models.loading import in_memory
 from mechprobe.models.loading.hub import ADAPTER_CONFIG, CONFIG
+from mechprobe.models.loading.lora import LIGHT_ADAPTER
 from mechprobe.models.loading.pretrained import Pretrained, open_pretrained
 from mechprobe.models.loading.tokenizer import stop_ids
 from mechprobe.models.model import Model, backend, backend_of
+from mechprobe.models.spread import evenly, homes, settle
 from mechprobe.storage.files import PathLike
 
 if LENS_VERSION < (4, 0):
@@ -34,6 +45,8 @@ ModelSource: TypeAlias = PathLike | Model | torch.nn.Module
 # TransformerLens still knows these by the names that they had before the hub gave them owners.
 _OWNERS = dict.fromkeys(("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl"), "openai-community")
 _OWNERS["distilgpt2"] = "distilbert"
+_SPREAD = "Spread it over more GPUs with gpus"
+_LOG = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -47,6 +60,8 @@ class Checkpoint:
     parameters: int
     stop_ids: frozenset[int]
     files: Pretrained
+    # Whether half precision is mechprobe's own choice, and not the user's.
+    half_by_size: bool = False
 
     def load_reference(self, dtype: torch.dtype | None = None) -> Any:
         """Hugging Face's own model, on the CPU."""
@@ -70,9 +85,9 @@ def load_model(
             Or a loaded Hugging Face model, whose weights are shared. Or a TransformerLens model,
             which is used as it is.
         device: The default is a CUDA GPU where there is one, and otherwise the CPU. A loaded
-            model stays where it is.
-        dtype: The default is float32 up to 3 billion parameters, and bfloat16 above. A loaded
-            model keeps its own.
+            model stays where it is, even on several GPUs.
+        dtype: The default is float32 up to 3 billion parameters, and bfloat16 above unless
+            that changes the activations by over 10%. A loaded model keeps its own.
         gpus: Spread the layers evenly over this many GPUs.
         revision: A branch, tag or commit on the hub.
         tokenizer: For a loaded Hugging Face model, in place of the one that was saved with it.
@@ -128,48 +143,74 @@ def open_checkpoint(
     cfg.dtype = pick_dtype(dtype, chosen_device, parameters)
     cfg.device, cfg.n_devices = str(chosen_device), gpus
     stop_ids = files.stop_ids(tokenizer)
-    return Checkpoint(name, files.revision, cfg, tokenizer, parameters, stop_ids, files)
+    by_size = dtype in (None, "auto") and cfg.dtype in HALF
+    return Checkpoint(name, files.revision, cfg, tokenizer, parameters, stop_ids, files, by_size)
 
 
 def load_checkpoint(checkpoint: Checkpoint) -> Model:
-    """Read the weights. They are held once: the model's parameters are views of Hugging Face's."""
-    reference = checkpoint.load_reference()
-    model = _converted(checkpoint.name, reference, checkpoint.cfg, checkpoint.tokenizer)
+    """Read the weights. They are held once: the model's parameters are views of Hugging Face's.
+
+    Where half precision is mechprobe's own choice and costs too much, float32 takes its place.
+    """
+    name, cfg = checkpoint.name, copy.copy(checkpoint.cfg)
+    model = _converted(name, checkpoint.load_reference(), cfg, checkpoint.tokenizer)
+    if checkpoint.half_by_size and (cost := large_cost(model)):
+        del model
+        gc.collect()
+        accept = f", or accept that cost by setting dtype to {dtype_name(cfg.dtype)}"
+        check_room_in_float32(name, checkpoint.parameters, cost, accept)
+        cfg.dtype, remedy = torch.float32, f"It needs float32, since {cost}. {_SPREAD}{accept}"
+        reference = checkpoint.load_reference(cfg.dtype)
+        model = _converted(name, reference, cfg, checkpoint.tokenizer, remedy)
+        _LOG.warning("%s runs in float32, since %s.", name, cost)
+    elif not checkpoint.half_by_size:
+        model = _warned(model)
     return dataclasses.replace(model, revision=checkpoint.revision, stop_ids=checkpoint.stop_ids)
 
 
-def placed(model: Model) -> Model:
-    """The model, moved to the devices in its `cfg`."""
-    with _fitting(model.name, model.cfg):
-        model.backend.place(model.hooked)
-    return model
-
-
-def _fitting(name: str, cfg: Any) -> AbstractContextManager[None]:
-    halve = "Set dtype to bfloat16, or spread" if cfg.dtype.itemsize > 2 else "Spread"
+def fitting(name: str, cfg: Any, remedy: str = "") -> AbstractContextManager[None]:
+    """A context in which running out of memory for the weights is an error with a remedy."""
+    usual = _SPREAD + ", or set dtype to bfloat16" * (cfg.dtype.itemsize > 2)
     work = f"hold {name} as {dtype_name(cfg.dtype)} on {cfg.n_devices} device(s) from {cfg.device}"
-    return within_memory(work, f"{halve} it over more GPUs with gpus")
+    return within_memory(work, remedy or usual)
 
 
-def _converted(name: str, reference: Any, wanted: Any, tokenizer: Any) -> Model:
+def _warned(model: Model, *more: str) -> Model:
+    """The model with its warnings, which are printed too, and what the user's dtype costs."""
+    with fitting(model.name, model.cfg):
+        cost = large_cost(model)
+    warnings = (*([f"For {model.name}, {cost}. Set dtype to float32."] if cost else ()), *more)
+    for warning in warnings:
+        _LOG.warning("Warning: %s", warning)
+    return dataclasses.replace(model, warnings=warnings)
+
+
+def _converted(name: str, reference: Any, wanted: Any, tokenizer: Any, remedy: str = "") -> Model:
     """TransformerLens's model around Hugging Face's weights, placed and checked."""
-    cfg = copy.copy(wanted)
+    cfg, is_spread = copy.copy(wanted), len(set(homes(reference))) > 1
     cfg.device = str(reference.device)
+    if wanted.dtype in HALF and reference.dtype == torch.float32:
+        _LOG.warning("%s runs in float32, since %s.", name, LIGHT_ADAPTER)
+        wanted = copy.copy(wanted)
+        cfg.dtype = wanted.dtype = torch.float32
+        remedy = f"It needs float32, since {LIGHT_ADAPTER}. {_SPREAD}"
     adds_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
     cfg.default_prepend_bos = cfg.tokenizer_prepends_bos = adds_bos
     # `hooked.to_tokens` needs both to pad the user's own batches.
     tokenizer.padding_side = "right"
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    with _fitting(name, wanted), refusing(name, FAILED_RUN):
+    with fitting(name, wanted, remedy), refusing(name, FAILED_RUN):
         trusted = reference.config.model_type in TRUSTED
         expected = None if trusted else observe(reference, tokenizer, cfg)
         with torch.no_grad(), refusing(name, "TransformerLens can't convert its weights"):
             hooked = backend.convert(name, reference, cfg, tokenizer)
         hooked.cfg.device, hooked.cfg.n_devices = wanted.device, wanted.n_devices
-        model = placed(Model(hooked, name, ""))
+        first = torch.device(wanted.device)
+        settle(hooked, homes(hooked) if is_spread else evenly(hooked, first, wanted.n_devices))
+        model = Model(hooked, name, "")
         if expected is not None:
             validate(model, expected)
-        return dataclasses.replace(model, warnings=precision_warnings(model))
+        return model
 
 
 def _from_hugging_face(source: Any, tokenizer: Any, device: Any, dtype: Any, gpus: int) -> Model:
@@ -186,15 +227,16 @@ def _from_hugging_face(source: Any, tokenizer: Any, device: Any, dtype: Any, gpu
     chosen = pick_device(source.device if device is None else device, gpus)
     cfg.dtype = pick_dtype(dtype or source.dtype, chosen, source.num_parameters())
     cfg.device, cfg.n_devices = str(chosen), gpus
-    with _fitting(name, cfg):
-        first = chosen if gpus == 1 else torch.device("cpu")
-        reference = in_memory.own_copy(name, source, first, cfg.dtype)
+    # What will be shared out waits in main memory, and what isn't to be moved stays where it is.
+    first = torch.device("cpu") if gpus > 1 else None if device is None else chosen
+    with fitting(name, cfg):
+        tokens = sample_tokens(tokenizer, cfg)
+        reference = in_memory.own_copy(name, source, first, cfg.dtype, tokens)
     model = _converted(name, reference, cfg, copy.deepcopy(tokenizer))
     return dataclasses.replace(
-        model,
+        _warned(model, *hook_warnings(source)),
         revision=model.fingerprint(),
         stop_ids=stop_ids(tokenizer, source.generation_config, source.config.get_text_config()),
-        warnings=model.warnings + in_memory.hook_warnings(source),
     )
 
 
@@ -221,9 +263,7 @@ def _from_lens(hooked: Any) -> Model:
     # With some releases of transformers, 3.9's bridge ignores the cache, whatever the design.
     if own is not backend or (reference is not None and reference.config.model_type not in TRUSTED):
         validate(model)
-    with _fitting(name, hooked.cfg):
-        warnings = precision_warnings(model)
-    return dataclasses.replace(model, revision=model.fingerprint(), warnings=warnings)
+    return dataclasses.replace(_warned(model), revision=model.fingerprint())
 
 
 def _check_wrapped(name: str, reference: Any, bridge: Any) -> None:

@@ -1,16 +1,26 @@
 """Merging an adapter that `peft` wrote, such as a LoRA, into the weights that it adapts."""
 
+from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch import nn
+from jaxtyping import Float
+from torch import Tensor, nn
 
 from mechprobe.errors import MechprobeError, is_out_of_memory
 from mechprobe.models.devices import HALF, InFloat32
 from mechprobe.models.loading.hub import Location
 
 _ON_ITS_BASE = "Give it the base model that it was trained on, or merge it yourself and save that."
+LIGHT_ADAPTER = "half precision would round away part of its adapter's effect"
+# The share of an adapter's effect on the logits that merging may lose.
+_MOST_LOST = 0.05
+_ROUNDING = 1e-5
+
+
+class LostInRounding(MechprobeError):
+    """Half precision can't hold an adapter's small changes to the weights, as float32 can."""
 
 
 def import_peft(name: str) -> ModuleType:
@@ -52,7 +62,10 @@ def with_adapter(base: Any, adapter: Location) -> Any:
 
 @torch.no_grad()
 def merged(name: str, adapted: Any) -> Any:
-    """The plain model that computes what `adapted` does. No tensor of `adapted` is written to."""
+    """The plain model that computes what `adapted` does. No tensor of `adapted` is written to.
+
+    It raises `LostInRounding` where the caller must start again in float32.
+    """
     peft = import_peft(name)
     plain = adapted.get_base_model() if isinstance(adapted, peft.PeftModel) else adapted
     tokens = torch.arange(1, 9, device=plain.device)[None]
@@ -62,16 +75,27 @@ def merged(name: str, adapted: Any) -> Any:
     )
     if any(config.is_prompt_learning for config in adapted.peft_config.values()):
         raise unmergeable
-    with InFloat32():
-        expected = adapted.eval()(tokens).logits
+    layers = [m for m in plain.modules() if isinstance(m, peft.tuners.tuners_utils.BaseTunerLayer)]
+    adapted.eval()
+
+    def logits() -> Float[Tensor, "1 token d_vocab"]:
+        with InFloat32():
+            return plain(tokens).logits
+
+    expected = logits()
+    with ExitStack() as stack:
+        for layer in layers:
+            if not (layer.disable_adapters or layer.merged):
+                layer.enable_adapters(False)
+                stack.callback(layer.enable_adapters, True)
+        effect = (logits() - expected).norm()
     try:
         _merge_below(plain, peft)
     except (NotImplementedError, ValueError, AttributeError) as error:
         raise unmergeable from error
-    with InFloat32():
-        error_share = (plain(tokens).logits - expected).norm() / expected.norm()
-    if not error_share < (0.1 if plain.dtype in HALF else 5e-3):
-        raise unmergeable
+    # As a share of the logits, a light adapter's whole effect would pass for rounding.
+    if not (logits() - expected).norm() <= _MOST_LOST * effect + _ROUNDING * expected.norm():
+        raise LostInRounding if plain.dtype in HALF else unmergeable
     return plain
 
 

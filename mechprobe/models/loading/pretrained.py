@@ -1,9 +1,10 @@
 """A checkpoint as Hugging Face reads it, with its adapter if it has one."""
 
 import dataclasses
+import gc
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,8 +14,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from mechprobe.errors import MechprobeError
+from mechprobe.models.devices import check_room_in_float32
 from mechprobe.models.loading.hub import ADAPTER_CONFIG, CONFIG, Location, explained, locate
-from mechprobe.models.loading.lora import import_peft, with_adapter
+from mechprobe.models.loading.lora import LIGHT_ADAPTER, LostInRounding, import_peft, with_adapter
 from mechprobe.models.loading.tokenizer import read_tokenizer, stop_ids
 from mechprobe.models.patches import reading_without_mapping
 
@@ -57,7 +59,15 @@ class Pretrained:
         return stop_ids(tokenizer, settings, self.config.get_text_config())
 
     def load(self, dtype: torch.dtype, **options: Any) -> Any:
-        """Hugging Face's model, on the CPU. Weights that need no converting are mapped."""
+        """Hugging Face's model on the CPU: in `dtype`, or in float32 if its adapter needs that."""
+        with suppress(LostInRounding):
+            return self._load(dtype, **options)
+        gc.collect()
+        check_room_in_float32(self.name, self.count_parameters(), LIGHT_ADAPTER)
+        return self._load(torch.float32, **options)
+
+    def _load(self, dtype: torch.dtype, **options: Any) -> Any:
+        """Weights that need no converting are mapped."""
         reading = nullcontext() if dtype == self.config.dtype else reading_without_mapping()
         with explained(self.name):
             with reading, self._base_alone() as base:
