@@ -5,7 +5,7 @@ INSTALLED := .venv/installed
 DEVICE ?= cuda
 SHAPE ?= 7b
 
-.PHONY: install demo figures gpu-check test test-bridge lint lock
+.PHONY: install demo figures gpu-check test test-all test-bridge lint lock
 
 install: $(INSTALLED)
 
@@ -33,7 +33,10 @@ figures/toy%.csv: | $(INSTALLED)
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 test: $(INSTALLED)
-	$(PYTEST)
+	$(PYTEST) -m "not slow"
+
+test-all: test
+	$(PYTEST) -m slow
 
 # TransformerLens 4 needs nothing that 3.9 doesn't, so it lies in a folder that shadows .venv's.
 .venv/%/installed: requirements-%.lock $(INSTALLED)
@@ -42,11 +45,12 @@ test: $(INSTALLED)
 	PYTHONPATH=$(@D) $(BIN)/python -c 'from transformer_lens import __file__ as f; assert "$(@D)" in f'
 	touch $@
 
-# Task files, estimators and pages never meet TransformerLens, and the manual repeats other tests.
-ONCE := tests/tasks tests/probes tests/stats tests/plot/test_sharing.py tests/test_docs.py
+# Beside tests/models, the tests that hook or run a model. The others only use its results.
+HOOKING := $(addprefix tests/,analyses devices edits engine prompts toy)
 
 test-bridge: .venv/bridge/installed .venv/bridge-oldest/installed
-	PYTHONPATH="$(CURDIR)/.venv/bridge" $(PYTEST) $(addprefix --ignore=,$(ONCE))
+	PYTHONPATH="$(CURDIR)/.venv/bridge" $(PYTEST) tests/models
+	PYTHONPATH="$(CURDIR)/.venv/bridge" $(PYTEST) -m "not slow" $(HOOKING)
 	PYTHONPATH="$(CURDIR)/.venv/bridge-oldest" $(PYTEST) tests/models
 
 gpu-check: $(INSTALLED)

@@ -5,6 +5,14 @@ import pytest
 import mechprobe as mp
 from mechprobe.storage.files import write_csv
 
+# These download a model, start a browser or read a whole data set.
+SLOW_FIXTURES = {"smol", "gpt2", "browser", "shared_data"}
+
+
+def pytest_itemcollected(item):
+    if SLOW_FIXTURES.intersection(item.fixturenames):
+        item.add_marker(pytest.mark.slow)
+
 
 @pytest.fixture(scope="session")
 def shared_data():

@@ -117,6 +117,7 @@ def run_commands(block, variables):
 
 
 @each_page
+@pytest.mark.slow
 def test_a_pages_snippets_run_in_order(page, folder, stub):  # noqa: F811
     variables = {"BASE_URL": stub.url, "MODEL": "stub", "SLURM_ARRAY_TASK_ID": "1"}
     names = {"__name__": __name__, "BASE_URL": stub.url, "MODEL": "stub"}
@@ -133,6 +134,7 @@ def example_of(documented):
     return textwrap.dedent(inspect.getdoc(documented).partition("Example:")[2])
 
 
+@pytest.mark.slow
 def test_every_public_function_has_an_example_that_runs(folder):
     packages = ("plot", "tasks", "toy")
     public = [f"{package}.{name}" for package in packages for name in getattr(mp, package).__all__]

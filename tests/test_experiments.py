@@ -14,6 +14,8 @@ from scipy import stats
 
 import mechprobe as mp
 
+pytestmark = pytest.mark.slow
+
 FOLDER = Path(__file__).parents[1] / "experiments"
 
 

@@ -11,6 +11,8 @@ import torch
 
 import mechprobe as mp
 
+pytestmark = pytest.mark.slow
+
 FOLDER = Path(__file__).parents[1] / "experiments"
 
 

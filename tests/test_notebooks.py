@@ -49,6 +49,7 @@ def test_a_notebook_is_stored_without_outputs_and_uses_public_names(path):
 
 
 @each_notebook
+@pytest.mark.slow
 def test_a_notebook_runs_and_shows_each_figure_inline_once(run, path):
     plots = [cell for cell in run[0][path] if "mp.plot." in cell.source]
     assert len(plots) >= 2
@@ -60,6 +61,7 @@ def test_a_notebook_runs_and_shows_each_figure_inline_once(run, path):
             assert sum("image/png" in data for data in shown) == 1
 
 
+@pytest.mark.slow
 def test_the_notebooks_write_their_reports(run):
     reports = run[1].glob("runs/*/report.html")
     assert sorted(report.parent.name for report in reports) == ["ablation", "own-facts"]

@@ -34,6 +34,7 @@ def hooked_with(folder, change):
     mp.capture(model, agreement.doors(), edits=edit)
 
 
+@pytest.mark.slow
 def test_every_analysis_gives_the_cpus_results(apart):
     found = apart(all_differences)
     assert len(found) == len(agreement.ANALYSES)
