@@ -12,7 +12,8 @@ import xarray as xr
 
 import mechprobe as mp
 from benchmarks.designs import DESIGNS, Design, header, random_design, row
-from mechprobe.results.schema import build_result
+from mechprobe.results.measures import BITS
+from mechprobe.results.schema import build_result, map_axes, unit_axis
 
 CHOSEN = (
     "4 labels of 30",
@@ -29,19 +30,15 @@ def simulate(case: Design, cells: int, signal: float, random: np.random.Generato
     estimate = mp.v_information(x, case.labels, groups=case.groups, numeric=case.numeric)
     attributes = dict.fromkeys(("task", "question", "model"), "simulated")
     attributes |= {"protocol": "calibrated", "estimator": estimate.estimator}
+    labels = [] if case.numeric else list(map(str, case.labels))
     return build_result(
+        BITS,
         estimate.measures(),
         estimate.pointwise.numpy(),
-        sites=["resid_post"],
-        layers=[0],
-        tokens=["x"] * cells,
-        roles=["other"] * cells,
-        labels=[] if case.numeric else list(map(str, case.labels)),
+        unit_axis(labels, list(map(str, case.groups)), None, [""] * len(x)),
+        map_axes(["resid_post"], [0], range(cells), ["x"] * cells, ["other"] * cells),
+        attributes | {"analysis": "probe", "seed": 0, "edits": [], "warnings": []},
         targets={"y": case.labels.tolist()} if case.numeric else None,
-        groups=list(map(str, case.groups)),
-        rows=None,
-        excerpts=[""] * len(x),
-        attributes=attributes | {"seed": 0, "edits": [], "warnings": []},
     )
 
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+import xarray as xr
 
 import mechprobe as mp
 from mechprobe.storage import formats
@@ -34,3 +35,23 @@ def test_version_2_keeps_spans(stored):
     assert (acts.tokens, acts.token_ranges[0][0]) == (["note", "last"], [2, 5])
     assert mp.probe(acts).token.values.tolist() == acts.tokens
     assert mp.load_adapter(stored / "adapter-v2.safetensors").positions == ("note", "last")
+
+
+@pytest.mark.parametrize(
+    ("analysis", "axes", "draw"),
+    [
+        ("dose_response", "strength", "dose_response"),
+        ("transfer_by_layer", "fitted tested", "transfer_matrix"),
+        ("transfer_by_task", "fitted tested", "transfer_matrix"),
+    ],
+)
+def test_version_2_curves_and_matrices_are_ordinary_results(stored, tmp_path, analysis, axes, draw):
+    file = stored / f"{analysis}-v2.nc"
+    result = mp.load_result(file)
+    assert (result.attrs["analysis"], result.attrs["axes"]) == (analysis, axes)
+    for name, written in xr.load_dataset(file, engine="h5netcdf").items():
+        assert result[name].variable.equals(written.variable), name
+    mp.save_result(result, tmp_path / "again.nc")
+    assert mp.load_result(tmp_path / "again.nc").identical(result)
+    assert mp.summary_of(result).line()
+    assert getattr(mp.plot, draw)(result).axes
