@@ -10,7 +10,8 @@ from pathlib import Path
 
 import mechprobe as mp
 
-PAGE = (Path(__file__).parents[1] / "docs" / "reference.md").read_text(encoding="utf-8")
+FILE = Path(__file__).parents[1] / "docs" / "reference.md"
+PAGE = FILE.read_text(encoding="utf-8")
 PACKAGES = {"plot", "tasks", "toy"}
 HOMES = {
     "ProbeTask": "tasks.task",
@@ -19,7 +20,7 @@ HOMES = {
     "Estimate": "probes.estimate",
     "Sweep": "sweeps.outcome",
     "Run": "sweeps.runs",
-    "Accuracy": "analyses.scores",
+    "Scores": "analyses.behaviour.scores",
     "Adapter": "edits.adapter",
     "HookBatch": "edits.hook",
     "Probes": "analyses.transfer.frozen",
@@ -56,7 +57,7 @@ def test_every_promised_attribute_exists():
 
 
 def signatures():
-    """What the page should list. `python -m tests.test_reference` prints it."""
+    """What the page should list. `python -m tests.test_reference` writes it there."""
     names = [name for name in mp.__all__ if name not in {*PACKAGES, "MechprobeError"}]
     names += [f"{p}.{name}" for p in PACKAGES for name in getattr(mp, p).__all__]
     lines = []
@@ -78,4 +79,5 @@ def test_the_signatures_on_the_page_are_the_real_ones():
 
 
 if __name__ == "__main__":
-    print(signatures())
+    before, rest = PAGE.split("```text\n", 1)
+    FILE.write_text(f"{before}```text\n{signatures()}\n{rest[rest.index('```') :]}", "utf-8")

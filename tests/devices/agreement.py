@@ -62,6 +62,8 @@ ANALYSES = {
     "verdicts": lambda m, t: mp.probe(m, t, patch=True, max_pairs=4, **CELLS).patch_logit_diff,
     "lens": lambda m, t: mp.lens(m, t, ["resid_post", "mlp_out"]).pointwise,
     "lens by head": lambda m, t: mp.lens(m, t, "head_out").pointwise,
+    "lens by neuron": lambda m, t: mp.lens(m, t, "neuron", [1]).pointwise,
+    "patched neurons": lambda m, t: mp.patch(m, t, "neuron", [1], "last", max_pairs=2).pointwise,
     "transfer": lambda m, t: mp.transfer(mp.fit_probes(m, t, **CELLS), m, t).bits,
     "steering": _steering,
 }
