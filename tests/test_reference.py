@@ -13,6 +13,7 @@ import mechprobe as mp
 FILE = Path(__file__).parents[1] / "docs" / "reference.md"
 PAGE = FILE.read_text(encoding="utf-8")
 PACKAGES = {"plot", "tasks", "toy"}
+NOT_CALLED = {"tasks.ProbeTask", "toy.Toy", "toy.LABELS", "Edit", "PositionalEdit", "Selection"}
 HOMES = {
     "ProbeTask": "tasks.task",
     "Model": "models.model",
@@ -61,7 +62,7 @@ def signatures():
     names = [name for name in mp.__all__ if name not in {*PACKAGES, "MechprobeError"}]
     names += [f"{p}.{name}" for p in PACKAGES for name in getattr(mp, p).__all__]
     lines = []
-    for name in sorted({*names} - {"tasks.ProbeTask", "toy.Toy", "toy.LABELS"}, key=_place):
+    for name in sorted({*names} - NOT_CALLED, key=_place):
         parameters = inspect.signature(attrgetter(name)(mp)).parameters.values()
         plain = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
         lines += textwrap.wrap(
@@ -71,7 +72,7 @@ def signatures():
 
 
 def _place(name):
-    return "." in name, name.lower()
+    return "." in name, name.lower(), name
 
 
 def test_the_signatures_on_the_page_are_the_real_ones():

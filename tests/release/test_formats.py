@@ -37,6 +37,12 @@ def test_version_2_keeps_spans(stored):
     assert mp.load_adapter(stored / "adapter-v2.safetensors").positions == ("note", "last")
 
 
+def test_version_3_declares_its_axes(stored):
+    result = mp.load_result(stored / "result-v3.nc")
+    assert result.attrs["axes"].split() == ["site", "layer", "position", "neuron"]
+    assert "neuron" in mp.summary_of(result).line()
+
+
 @pytest.mark.parametrize(
     ("analysis", "axes", "draw"),
     [
