@@ -19,6 +19,7 @@ import pytest
 from transformers import AutoTokenizer
 
 import mechprobe as mp
+from mechprobe.analyses import ANALYSES
 from mechprobe.cli import main
 from mechprobe.datasets.bundled import BUNDLED
 from mechprobe.models import DEFAULT_MODEL
@@ -117,6 +118,7 @@ def run_commands(block, variables):
 
 
 @each_page
+@pytest.mark.slow
 def test_a_pages_snippets_run_in_order(page, folder, stub):  # noqa: F811
     variables = {"BASE_URL": stub.url, "MODEL": "stub", "SLURM_ARRAY_TASK_ID": "1"}
     names = {"__name__": __name__, "BASE_URL": stub.url, "MODEL": "stub"}
@@ -133,14 +135,18 @@ def example_of(documented):
     return textwrap.dedent(inspect.getdoc(documented).partition("Example:")[2])
 
 
+@pytest.mark.slow
 def test_every_public_function_has_an_example_that_runs(folder):
     packages = ("plot", "tasks", "toy")
     public = [f"{package}.{name}" for package in packages for name in getattr(mp, package).__all__]
     public += sorted({*mp.__all__} - {*packages, "MechprobeError"})
+    # An analysis's value has its function's example. These names have theirs in architecture.md.
+    shown = {"Edit", "PositionalEdit", "Selection", "only_at", "check_site", "hook_name"}
+    shown |= {"activations_of", *ANALYSES.values()}
     names = {}
     exec(example_of(mp), names)
     for name in public:
-        if callable(documented := attrgetter(name)(mp)) and name != "toy.Toy":
+        if callable(documented := attrgetter(name)(mp)) and name not in {"toy.Toy", *shown}:
             assert example_of(documented), name
             if inspect.isfunction(documented) and documented.__annotations__["return"]:
                 assert "Returns:" in documented.__doc__, name
