@@ -66,7 +66,7 @@ class Executor:
     def keep_keys(
         self, batch: Batch, layer: int, stream: Stream, cache: Cache, watchers: Hooks = ()
     ) -> None:
-        """Add these tokens to one layer's cache, for a last layer whose output there is not read."""
+        """Add these tokens to one layer's cache, for a last layer that isn't read there."""
         hooks, mask = [*self.hooks(batch), *watchers], batch.mask
         self.model.run(
             stream, hooks, start=layer, stop=layer + 1, cache=cache, mask=mask, keys_only=True

@@ -1,4 +1,4 @@
-"""Room for activations: in memory, or past a budget in a temporary file."""
+"""Room for activations: on the GPU, in memory, or past a budget in a temporary file."""
 
 import math
 import mmap
@@ -11,6 +11,15 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechprobe.errors import MechprobeError
+from mechprobe.models.devices import free_bytes
+from mechprobe.models.model import Model
+from mechprobe.models.spread import homes
+
+
+def working_bytes(model: Model, otherwise: float) -> float:
+    """What may be held beside the weights: the free memory of the model's fullest CUDA GPU."""
+    cards = {device for device in homes(model.hooked) if device.type == "cuda"}
+    return min(map(free_bytes, cards), default=otherwise)
 
 
 def allocate(shape: Sequence[int], dtype: torch.dtype, memory_gb: float) -> Float[Tensor, "..."]:

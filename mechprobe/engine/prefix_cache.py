@@ -3,15 +3,18 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mechprobe.engine.batches import Batch, Batching, in_batches, make_batch
 from mechprobe.engine.executor import Executor
+from mechprobe.engine.memory import working_bytes
 from mechprobe.engine.prefixes import Prefix, plan_prefixes, tokens_to_keep, waves
 from mechprobe.models.cache import Cache
+from mechprobe.models.model import Model
 from mechprobe.progress import progress_bar
 
-_CACHE_BYTES = 2**31
+_MEMORY_OF_A_CPU = 2**33
+_SHARE_OF_MEMORY = 1 / 4
 
 
 class Pass(NamedTuple):
@@ -78,7 +81,7 @@ def run_with_prefix_cache(passes: Sequence[Pass], description: str, scale: int =
 
     with progress_bar(description, total, batching.progress) as advance:
         for wave in waves(
-            len(members), prefixes, _room(model.cfg, batching, max(map(len, prompts), default=0))
+            len(members), prefixes, _room(model, batching, max(map(len, prompts), default=0))
         ):
             # A batch holds one task's prompts, since an edit is bound to its task.
             for owner, numbers in itertools.groupby(sorted(wave), owners.__getitem__):
@@ -86,10 +89,11 @@ def run_with_prefix_cache(passes: Sequence[Pass], description: str, scale: int =
                     run(passes[owner], {members[n][1]: n for n in numbers}, advance)
 
 
-def _room(cfg: Any, batching: Batching, longest: int) -> int:
+def _room(model: Model, batching: Batching, longest: int) -> int:
     """How many tokens the parents may keep. A `batch_size` is a wish to save memory here too."""
+    cfg, memory = model.cfg, int(_SHARE_OF_MEMORY * working_bytes(model, _MEMORY_OF_A_CPU))
     heads = cfg.n_key_value_heads or cfg.n_heads
-    fitting = _CACHE_BYTES // (2 * cfg.n_layers * heads * cfg.d_head * cfg.dtype.itemsize)
+    fitting = memory // (2 * cfg.n_layers * heads * cfg.d_head * cfg.dtype.itemsize)
     return min(fitting, batching.keys, 2 * batching.size * longest if batching.size else fitting)
 
 

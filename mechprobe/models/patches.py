@@ -50,7 +50,7 @@ def is_hooked(point: nn.Module) -> bool:
 
 
 def only_hooks(point: Any, kind: type) -> list[Any] | None:
-    """The hooks at a point, perhaps none, if `hooks_added` put them all there and they are a `kind`."""
+    """The hooks at a point, perhaps none, if each is a `kind` that `hooks_added` put there."""
     added = [
         h.user_hook.args[0] for h in point.fwd_hooks if getattr(h.user_hook, "func", 0) is _call
     ]

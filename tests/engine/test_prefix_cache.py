@@ -51,11 +51,12 @@ def mixed(family):
 
 @pytest.fixture
 def embedded(llama, monkeypatch):
-    """The number of real tokens in each forward pass."""
+    """The number of real tokens in each pass from the embeddings."""
     counts, run = [], type(llama).run
 
     def counting(self, inputs, *args, mask=None, **options):
-        counts.append(inputs.numel() if mask is None else int(mask.sum()))
+        if not inputs.is_floating_point():
+            counts.append(inputs.numel() if mask is None else int(mask.sum()))
         return run(self, inputs, *args, mask=mask, **options)
 
     monkeypatch.setattr(type(llama), "run", counting)

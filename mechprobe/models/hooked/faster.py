@@ -55,7 +55,7 @@ class Tables:
         return self._once(("mask", window, like.device), make)
 
     def turn(self, attention: Any) -> tuple[Turn, Turn]:
-        """The cosine and the sine at each token that runs. The sine has `rotate_every_two`'s sign."""
+        """Cosine and sine at each token that runs. The sine has `rotate_every_two`'s sign."""
         device = attention.rotary_cos.device
 
         def make() -> tuple[Turn, Turn]:
