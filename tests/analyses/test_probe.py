@@ -11,7 +11,8 @@ from sklearn.feature_extraction.text import CountVectorizer
 import mechprobe as mp
 from mechprobe.analyses.probing.controls import bag_of_tokens
 from mechprobe.analyses.probing.probe import probe as probing
-from mechprobe.results.store import save_cells
+from mechprobe.results.store import cell_table
+from mechprobe.storage.files import write_table
 
 MEASURES = ["bits", "low", "high", "accuracy", "p_value"]
 
@@ -97,7 +98,7 @@ def test_a_stored_result_opens_whole_with_plain_xarray(result, tmp_path):
 
 
 def test_cells_csv_has_every_cell_under_its_own_name(result, tmp_path, stored):
-    save_cells(result, tmp_path / "cells.csv")
+    write_table(tmp_path / "cells.csv", cell_table(result), 1)
     with (tmp_path / "cells.csv").open(newline="") as file:
         rows = list(csv.DictReader(file))
     assert len(rows) == result.bits.size

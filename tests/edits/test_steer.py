@@ -10,7 +10,6 @@ import torch
 import mechprobe as mp
 from mechprobe.analyses.behaviour.steering import dose_response
 from mechprobe.edits.steer import Steer
-from mechprobe.plot import doses
 from tests import oracle
 
 
@@ -108,7 +107,7 @@ def test_the_curve_is_that_of_a_plain_loop(llama, reference, places, vector, lay
             atol=1e-7,
         )
         assert at.low <= at.logit_diff <= at.high
-    assert len(doses.dose_response(curve).axes) == 3
+    assert len(mp.plot.dose_response(curve).axes) == 3
 
 
 def test_random_vectors_have_the_same_norm_and_follow_the_seed(llama, places, vector, monkeypatch):
@@ -131,7 +130,7 @@ def test_each_example_has_its_own_answers_by_default(llama, places, vector):
     assert "cancels" in curve.attrs["notes"]
     fixed = dose_response(llama, places, steer, [1], answer="red", rival="green", random=0)
     np.testing.assert_allclose(fixed.pointwise[:, 0], (after - before) * ([1, -1] * 12), atol=1e-4)
-    assert len(doses.dose_response(fixed).axes) == 2
+    assert len(mp.plot.dose_response(fixed).axes) == 2
 
 
 def test_a_curve_needs_two_answers(llama, places, vector):
