@@ -1,11 +1,14 @@
 """Results whose contents are known, built with no model."""
 
+from dataclasses import asdict, replace
+
 import numpy as np
 
-from mechprobe.engine.metrics import Metric
-from mechprobe.locations.sites import SITES
+import mechprobe as mp
 from mechprobe.results import schema
+from mechprobe.results.measures import BITS, SHARE
 
+SITES = ("resid_post", "mlp_out", "attn_out")
 TOKENS = ["What", " is", " the", " vault", " code", "?", "<|im_end|>", "\n", "Answer", ":"]
 ROLES = ["other"] * 3 + ["entity"] * 2 + ["other", "template", "template", "cue", "cue"]
 AWKWARD = ["<s>", "</script>", "$x$", "$\\nope{$", "😀", "日本", "a\nb", "<!--", "&amp;", "<b>_"]
@@ -40,17 +43,20 @@ def make_result(
     pointwise[:, -1, max(len(layers) - 2, 0), min(4, len(tokens) - 1)] += peak
     bits = pointwise.mean(0)
     return schema.build_result(
+        BITS,
         measures(bits, np.abs(bits) > 0.2),
         pointwise,
-        sites=sites,
-        layers=layers,
-        tokens=tokens,
-        roles=roles[: len(tokens)],
-        labels=[labels[i % len(labels)] for i in range(examples)],
-        groups=groups,
-        rows=range(2, examples + 2),
-        excerpts=[f"Passage {i} says {labels[i % len(labels)]}." for i in range(examples)],
-        attributes={
+        schema.unit_axis(
+            [labels[i % len(labels)] for i in range(examples)],
+            groups,
+            range(2, examples + 2),
+            [f"Passage {i} says {labels[i % len(labels)]}." for i in range(examples)],
+        ),
+        schema.map_axes(sites, layers, range(len(tokens)), tokens, roles[: len(tokens)]),
+        {
+            "analysis": "probe",
+            "estimator": attributes.get("protocol", "calibrated-2"),
+            "last_position": len(tokens) - 1,
             "task": "vault",
             "question": "What is the vault code?",
             "model": "tiny",
@@ -65,7 +71,15 @@ def make_result(
     )
 
 
-SHIFT = Metric("shift", "volts", "Shift in pitch", two_sided=True)
+def make_difference(comparison="a minus b", peak=-0.9, **options):
+    """As `compare` would give, but without the two maps themselves."""
+    result = make_result(peak=peak, kind="difference", comparison=comparison, **options)
+    sides = options.get("sides", [{"versions": "{}"}] * 2)
+    return schema.with_attributes(result, metric=asdict(replace(BITS, two_sided=True)), sides=sides)
+
+
+CHANGE = mp.Measure("logit_diff", "nats", "Change in logit difference", two_sided=True)
+SHIFT = mp.Measure("shift", "volts", "Shift in pitch", two_sided=True)
 
 
 def make_other(metric=SHIFT, peak=-3.0, heads=None, unit="example", tested=True, extra=(), **attrs):
@@ -74,25 +88,18 @@ def make_other(metric=SHIFT, peak=-3.0, heads=None, unit="example", tested=True,
     shape = (len(sites), 4, 3, *([heads] if heads else []))
     pointwise = np.random.default_rng(0).normal(0, abs(peak) / 30 or 0.1, (12, *shape))
     pointwise[(slice(None), -1, 1, 2, *([2] if heads else []))] += peak
+    names = ["city:last", "last", "city"]
     score, margin = pointwise.mean(0), abs(peak) / 10 or 0.1
     p_value = np.where(np.abs(score) > 2 * margin, 0.001, 0.6) if tested else score * np.nan
     return schema.build_result(
+        metric,
         {metric.name: score, "low": score - margin, "high": score + margin, "p_value": p_value}
         | {name: make(score) for name, make in dict(extra).items()},
         pointwise,
-        sites=sites,
-        layers=range(4),
-        positions=[2, 0, 1],
-        tokens=["city:last", "last", "city"],
-        roles=["span", "last", "span"],
-        labels=[],
-        groups=None,
-        rows=None,
-        excerpts=[f"Prompt {i}" for i in range(12)],
-        attributes={"task": "cities", "model": "tiny", "question": "", "seed": 0} | attrs,
-        metric=metric,
-        heads=heads and range(heads),
-        unit=unit,
+        schema.unit_axis([], None, None, [f"Prompt {i}" for i in range(12)], unit),
+        schema.map_axes(sites, range(4), [2, 0, 1], names, ["span", "last", "span"], heads or 0),
+        {"analysis": "pitch", "task": "cities", "model": "tiny", "last_position": 0, "seed": 0}
+        | attrs,
     )
 
 
@@ -116,7 +123,8 @@ def add_attention(result, heads=3, before=12, words=()):
         index = np.indices(pattern.shape[:3])
         pattern[(*index, target(example, *index))] += 0.6
         patterns.append(pattern)
-    return schema.with_attention(result, shown, patterns, tokens)
+    queries = [range(len(own) - positions, len(own)) for own in tokens]
+    return schema.with_attention(result, shown, patterns, tokens, queries)
 
 
 def add_controls(result, bag=0.3, beyond=0.4, shuffled=0.0):
@@ -129,11 +137,10 @@ def add_controls(result, bag=0.3, beyond=0.4, shuffled=0.0):
 
     maps = {"shuffled_labels": shuffled, "random_weights": 0.25, "beyond_tokens": beyond}
     baselines = {"bag_of_tokens": bag, "prompt_length": 0.02}
-    return schema.with_controls(
-        result,
-        {name: one_cell(bits) for name, bits in maps.items()},
-        {name: measures(np.array(bits), bits > 0.2) for name, bits in baselines.items()},
-    )
+    maps = {name: one_cell(bits) for name, bits in maps.items()}
+    baselines = {name: measures(np.array(bits), bits > 0.2) for name, bits in baselines.items()}
+    result = schema.with_stack(result, "control", result.bits.dims, maps)
+    return schema.with_stack(result, "baseline", (), baselines)
 
 
 def add_usage(result, used=(0.1, 1.5, 0.7), intact=-0.1, **erased):
@@ -150,9 +157,10 @@ def add_usage(result, used=(0.1, 1.5, 0.7), intact=-0.1, **erased):
         "used_high": used + 0.3,
     }
     erasure = {"site": "resid_post", "positions": "last", "onward": True, "held_out": 8}
-    return schema.with_usage(
-        result, range(len(used)), values, erasure | {"intact": intact} | erased
-    )
+    result = result.assign_coords(erased_layer=range(len(used)))
+    result = result.assign({name: ("erased_layer", column) for name, column in values.items()})
+    erasure |= {"intact": intact, "reaches_last": True} | erased
+    return schema.with_attributes(result, erasure=erasure)
 
 
 def add_patching(result, distinguishes=1):
@@ -163,6 +171,11 @@ def add_patching(result, distinguishes=1):
     names = ("held_and_used", "used_only", "held_only")
     columns = {f"patch_{name}": values for name, values in _patched(share).items()}
     columns["verdict"] = np.select([held & used, used, held], names, "neither")
+    declared = [
+        replace(CHANGE, name="patch_logit_diff", interval="patch_"),
+        replace(SHARE, name="patch_share"),
+    ]
+    result = schema.with_measures(result, declared)
     return result.assign({k: (result.bits.dims, v) for k, v in columns.items()}).assign_attrs(
         distinguishes=distinguishes, patch_total=10.0, patch_pairs=12, held_only_share=0.03
     )
@@ -176,16 +189,15 @@ def _patched(share):
 
 def make_patched(heads=None, **attributes):
     """A share of -30% at layer 1 of "city", and head 2."""
-    metric = Metric("logit_diff", "nats", "Change in logit difference", two_sided=True)
     extra = {"share": lambda score: score / 10}
-    result = make_other(metric, -3, heads, "pair", extra=extra, analysis="patch", **attributes)
+    result = make_other(CHANGE, -3, heads, "pair", extra=extra, analysis="patch", **attributes)
     result = result.assign(total=("pair", np.full(12, 10.0)))
     return result.assign_coords(recipient=("pair", np.arange(12)))
 
 
 def make_lens():
     """At the last token the rival leads in layer 0, and the answer from layer 2."""
-    metric = Metric("logit_diff", "nats", "Logit difference", two_sided=True)
+    metric = mp.Measure("logit_diff", "nats", "Logit difference", two_sided=True)
     result = make_other(metric, analysis="lens")
     course = np.array([-0.75, 0.1, 9.5, 3.6])
     result.logit_diff[0, :, 1], result.p_value[0, :, 1] = course, [0.001, 0.6, 0.001, 0.001]
@@ -211,20 +223,22 @@ def make_numeric(examples=60):
     r2 = 1 - (noise**2).mean(0) / truth.var(0)
     bits = -np.log2(1 - r2).sum(-1) / 2
     result = schema.build_result(
+        BITS,
         {"bits": bits, "low": bits - 0.1, "high": bits + 0.1, "p_value": bits * 0, "r2": r2},
         bits + random.normal(size=(examples, 1, 3, 1)),
-        sites=["resid_post"],
-        layers=range(3),
-        tokens=["last"],
-        roles=["last"],
-        labels=[],
-        groups=None,
-        rows=None,
-        excerpts=[f"Place {i}" for i in range(examples)],
-        attributes={"task": "places", "model": "tiny", "protocol": "calibrated"},
+        schema.unit_axis([], None, None, [f"Place {i}" for i in range(examples)]),
+        schema.map_axes(["resid_post"], range(3), [0], ["last"], ["last"]),
+        {"analysis": "probe", "task": "places", "model": "tiny", "last_position": 0}
+        | {"protocol": "calibrated"},
         targets={"latitude": truth[:, 0], "longitude": truth[:, 1]},
     )
     return result.assign(predicted=((*result.pointwise.dims, "target"), predicted))
+
+
+def findings(result):
+    """The answers, and then the details."""
+    summary = mp.summary_of(result)
+    return [*map(str, summary.answers), *summary.details]
 
 
 def awkward_result():

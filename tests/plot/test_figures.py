@@ -17,6 +17,7 @@ from tests.plot.synthetic import (
     add_patching,
     add_usage,
     awkward_result,
+    make_difference,
     make_numeric,
     make_patched,
     make_result,
@@ -67,7 +68,7 @@ def test_a_colour_means_the_same_bits_however_low_a_map_falls():
 
 
 def test_a_difference_is_centred_on_zero():
-    result = make_result(peak=-0.9, kind="difference", comparison="a minus b")
+    result = make_difference()
     figure = mp.plot.heatmap(result)
     assert figure.axes[0].images[0].get_clim() == (result.bits.min(), -result.bits.min())
     assert "a minus b" in figure.get_suptitle()

@@ -16,6 +16,7 @@ from tests.plot.synthetic import (
     add_patching,
     add_usage,
     awkward_result,
+    make_difference,
     make_lens,
     make_numeric,
     make_other,
@@ -24,6 +25,8 @@ from tests.plot.synthetic import (
     make_transfer,
     target,
 )
+
+pytestmark = pytest.mark.slow
 
 DARKEST = """(view) => {
   const red = (token) => Number(getComputedStyle(token).backgroundColor.match(/\\d+/)[0]);
@@ -133,7 +136,7 @@ def test_a_control_shows_its_own_map_and_curves_and_no_attention(open_report):
     names = drawn_points.evaluate_all("marks => marks.map((mark) => mark.ariaLabel)")
     assert len(names) == 12
     assert all("value: 0;" in name for name in names)
-    expect(page.locator("#usage svg")).to_have_count(2)
+    expect(page.locator("#sections svg")).to_have_count(2)
 
 
 def test_layers_that_were_left_out_show_as_gaps(open_report):
@@ -179,7 +182,7 @@ def test_every_kind_of_result_is_drawn(open_report):
         for view in range(page.locator("#map option").count() - 1, 0, -1):
             choose(page, "#map", index=view)
             expect(cells(page)).to_have_count(result.low.size)
-    expect(page.locator("#scatters .mark-symbol.role-mark path")).to_have_count(4 * 60)
+    expect(page.locator("#sections .mark-symbol.role-mark path")).to_have_count(4 * 60)
 
 
 def test_users_text_stays_text(open_report):
@@ -203,8 +206,8 @@ def test_users_text_stays_text(open_report):
 
 def test_unlike_runs_can_be_switched(open_report):
     toy = make_result(task="toy", layers=[0], tokens=["i", "j"], sites=["mlp_out"])
-    toy = with_attention(toy, [0], [np.array([[[[1, 0], [0.3, 0.7]]]])], [["3", "4"]])
-    difference = make_result(task="change", kind="difference", comparison="a minus b", peak=-0.9)
+    toy = with_attention(toy, [0], [np.array([[[[1, 0], [0.3, 0.7]]]])], [["3", "4"]], [[0, 1]])
+    difference = make_difference(task="change")
     noise = make_result(task="noise", peak=0, layers=[0], tokens=[":"])
     page = open_report([add_attention(make_result()), toy, difference, *[noise] * 9])
     expect(page.locator("#overview tbody tr")).to_have_count(12)

@@ -17,8 +17,13 @@ import mechprobe as mp
 from mechprobe.cli import main
 from mechprobe.pages.packing import fit_attention, pack_attention
 from mechprobe.reports.build import report_folder
-from mechprobe.results.store import load_result, save_result
-from tests.plot.synthetic import add_attention, add_controls, add_usage, make_result
+from tests.plot.synthetic import (
+    add_attention,
+    add_controls,
+    add_usage,
+    make_difference,
+    make_result,
+)
 
 
 def unpacked(attention):
@@ -117,7 +122,9 @@ def test_a_folder_is_refused_as_the_page(tmp_path):
 
 def test_the_command_passes_over_a_damaged_result_and_says_so(tmp_path, capsys, caplog):
     for name in ("first", "second", "third"):
-        save_result(add_attention(make_result(task=f"{name} task")), tmp_path / name / "result.nc")
+        mp.save_result(
+            add_attention(make_result(task=f"{name} task")), tmp_path / name / "result.nc"
+        )
     damaged = tmp_path / "second" / "result.nc"
     damaged.write_bytes(damaged.read_bytes()[:5000])
     assert main(["report", str(tmp_path)]) == 0
@@ -137,7 +144,7 @@ def opened(monkeypatch):
 
     def load(file):
         names.append(file.parent.name)
-        return load_result(file)
+        return mp.load_result(file)
 
     monkeypatch.setattr("mechprobe.reports.build.load_result", load)
     return names
@@ -145,7 +152,7 @@ def opened(monkeypatch):
 
 def store(folder, **attributes):
     result = add_attention(make_result(**{"task": folder.name} | attributes), before=300)
-    save_result(result, folder / "result.nc")
+    mp.save_result(result, folder / "result.nc")
 
 
 def test_a_rebuild_reads_only_what_is_new_changed_or_damaged_in_the_old_page(tmp_path, opened):
@@ -180,8 +187,8 @@ def test_attention_is_thinned_as_runs_come_and_restored_as_they_go(tmp_path, ope
 def test_a_runs_difference_is_listed_after_it(tmp_path):
     for name in "ab":
         store(tmp_path / name)
-    change = make_result(task="a", kind="difference", comparison="skip minus intact")
-    save_result(change, tmp_path / "a" / "difference.nc")
+    change = make_difference("skip minus intact", task="a")
+    mp.save_result(change, tmp_path / "a" / "difference.nc")
     listed = re.findall(r"<option>\d. (.*?) · (\w+)", report_folder(tmp_path).read_text())
     assert listed == [("a", "tiny"), ("a", "skip"), ("b", "tiny")]
 
@@ -209,7 +216,7 @@ def test_the_command_refuses_a_folder_with_no_results(tmp_path, capsys, name):
 
 
 def test_one_runs_folder_is_reported_with_no_model_library(tmp_path):
-    save_result(make_result(task="../../outside"), tmp_path / "result.nc")
+    mp.save_result(make_result(task="../../outside"), tmp_path / "result.nc")
     script = (
         "import sys; from mechprobe.cli import main; assert main(sys.argv[1:]) == 0; "
         "assert not {'transformer_lens', 'transformers'} & set(sys.modules)"

@@ -22,6 +22,8 @@ from tests.plot.synthetic import (
     make_result,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def runs():
     return [add_controls(add_attention(make_result(task=t), heads=4)) for t in ("one", "two")]

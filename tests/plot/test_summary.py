@@ -2,13 +2,15 @@ import json
 
 import numpy as np
 import pytest
-from mechprobe.results.summary import answers, best_cells, findings, summary_line, summary_lines
 
 import mechprobe as mp
+from mechprobe.results.cells import ranked
 from tests.plot.synthetic import (
     add_controls,
     add_patching,
     add_usage,
+    findings,
+    make_difference,
     make_lens,
     make_numeric,
     make_patched,
@@ -22,25 +24,27 @@ def said(result):
 
 
 def verdicts(result):
-    return [answer.verdict for answer in answers(result)]
+    return [answer.verdict for answer in mp.summary_of(result).answers]
 
 
 def test_best_cells_are_the_planted_ones_in_order():
-    first, second, third = best_cells(make_result(layers=[3, 5, 8, 13]), 3)
-    assert (first.site, first.layer, first.position, first.token) == ("attn_out", 8, 4, " code")
+    first, second, third = ranked(make_result(layers=[3, 5, 8, 13]), 3)
+    assert first.where == {"site": "attn_out", "layer": 8, "position": 4}
+    assert str(first) == 'attn_out, layer 8, token "code" (position 4)'
     assert first.value == pytest.approx(0.9, abs=0.04)
-    assert (second.layer, second.token, second.passes, third.passes) == (13, ":", True, False)
+    assert (second.where["layer"], second.words["position"]) == (13, 'token ":" (position 9)')
+    assert (second.passes, third.passes) == (True, False)
 
 
 def test_a_cell_that_passes_outranks_a_higher_one_that_does_not():
     result = make_result()
     result.p_value[-1, 2, 4] = np.nan
-    assert best_cells(result, 1)[0].token == ":"
+    assert ranked(result, 1)[0].where["position"] == 9
 
 
 def test_a_difference_is_ranked_by_size_and_names_its_sides():
-    result = make_result(peak=-0.9, kind="difference", comparison="skipped minus intact")
-    (best,) = best_cells(result, 1)
+    result = make_difference("skipped minus intact")
+    (best,) = ranked(result, 1)
     assert best.value < -0.8
     assert f"{best.value:.2f} bits" in findings(result)[0]
     assert "skipped minus intact" in said(result)
@@ -66,15 +70,15 @@ def test_a_plateau_is_not_reported_as_one_place():
     assert "0.87 bits, at resid_post, layer 13; layer 5 is the first to tie" in said(result)
 
 
-@pytest.mark.parametrize("kind", ["map", "difference"])
-def test_noise_is_not_called_a_finding(kind):
-    result = make_result(peak=0, kind=kind)
+@pytest.mark.parametrize("make", [make_result, make_difference])
+def test_noise_is_not_called_a_finding(make):
+    result = make(peak=0)
     assert verdicts(result)[0] == "Not shown"
     assert "could be chance" in said(result)
 
 
 def test_what_was_not_tested_is_said():
-    held, more, used = summary_lines(make_result())[:3]
+    held, more, used = mp.summary_of(make_result()).lines()[:3]
     assert held.startswith("Is it held? Yes.")
     assert more.startswith("Is it more than the text? Not tested.")
     assert used.startswith("Is it used? Not tested.")
@@ -111,7 +115,7 @@ def test_controls_are_reported_whichever_way_they_fall():
 def test_more_than_the_text_needs_both_a_lead_and_added_bits(options, verdict):
     result = add_controls(make_result(), **options)
     assert verdicts(result)[1] == verdict
-    assert f"more than the text? {verdict}." in summary_line(result)
+    assert f"more than the text? {verdict}." in mp.summary_of(result).line()
 
 
 def test_random_weights_that_read_as_much_leave_it_unclear():
@@ -138,7 +142,7 @@ def test_any_subset_of_the_controls_is_told():
 
 
 def test_terms_are_defined_where_they_appear():
-    plain, patched = (" ".join(summary_lines(r)) for r in (make_result(), make_patched()))
+    plain, patched = (" ".join(mp.summary_of(r).lines()) for r in (make_result(), make_patched()))
     assert "bits: V-information" in plain
     assert "share: " not in plain
     assert "share: what patching" in patched
@@ -195,15 +199,11 @@ def test_numbers_are_told_with_r2_and_no_maximum():
     assert "possible" not in first
 
 
-@pytest.mark.parametrize(("positions", "leader"), [(None, "layer 3"), (["last"], "layer 2")])
+@pytest.mark.parametrize(("positions", "leader"), [([*range(10)], "layer 3"), ([9], "layer 2")])
 def test_a_difference_is_led_by_what_changed_downstream_with_both_values(positions, leader):
-    skip = {"name": "skip", "site": "attn_out", "layers": [2], "positions": positions}
-    result = make_result(
-        peak=-0.9,
-        kind="difference",
-        comparison="skip minus intact",
-        sides=[{"edits": json.dumps([skip])}, {"edits": "[]"}],
-    )
+    skip = {"name": "skip", "site": "attn_out", "layers": [2]}
+    sides = [{"edits": json.dumps([skip]), "edited": json.dumps([positions])}, {"edits": "[]"}]
+    result = make_difference("skip minus intact", sides=sides)
     first = findings(result.assign(a=result.bits + 1, b=result.bits * 0 + 1))[0]
     assert first.startswith(
         f"Did it change downstream? Yes. The maps differ most at attn_out, {leader}"

@@ -1,20 +1,19 @@
 """A metric that the package has never seen gets its files, its words and its figures."""
 
+from dataclasses import replace
+
 import numpy as np
-import pandas as pd
 import pytest
 import xarray as xr
-from mechprobe.results.summary import best_cells, findings, summary_lines
 
 import mechprobe as mp
-from mechprobe.engine.metrics import Metric
 from mechprobe.pages.packing import pack_attention
 from mechprobe.plot.files import figure_files
-from mechprobe.results.cells import metric_of
+from mechprobe.results.cells import ranked
+from mechprobe.results.reading import score_of
 from mechprobe.results.schema import with_attention
-from mechprobe.results.store import save_cells
 from mechprobe.results.table import Setting, combine
-from tests.plot.synthetic import SHIFT, make_other
+from tests.plot.synthetic import SHIFT, findings, make_other
 
 SETTING = Setting("tiny", "", "")
 
@@ -25,7 +24,7 @@ def result(request):
 
 
 def said(result):
-    return " ".join(summary_lines(result))
+    return " ".join(mp.summary_of(result).lines())
 
 
 def test_a_two_sided_metric_is_led_by_its_largest_cell_in_its_own_words(result):
@@ -38,8 +37,8 @@ def test_a_two_sided_metric_is_led_by_its_largest_cell_in_its_own_words(result):
 
 
 def test_a_one_sided_metric_is_led_by_its_highest_cell():
-    result = make_other(Metric("gain", "", "Gain"), tested=False)
-    assert best_cells(result, 1)[0].value == result.gain.max()
+    result = make_other(mp.Measure("gain", "", "Gain"), tested=False)
+    assert ranked(result, 1)[0].value == result.gain.max()
     assert "not tested" in said(result)
     assert "could be chance" not in said(result)
 
@@ -61,10 +60,9 @@ def test_the_files_hold_every_measure(result, tmp_path):
     mp.save_result(result, tmp_path / "result.nc")
     opened = mp.load_result(tmp_path)
     assert opened.identical(result)
-    assert metric_of(opened) == SHIFT
+    assert score_of(opened) == replace(SHIFT, interval="")
     assert "max_bits" not in opened.attrs
-    save_cells(opened, tmp_path / "cells.csv")
-    table = pd.read_csv(tmp_path / "cells.csv")
+    table = mp.summary_of(opened).tables()["cells"][0]
     assert len(table) == result["shift"].size
     for row in table.to_dict("records"):
         cell = result.sel({axis: row[axis] for axis in result.low.dims})
@@ -97,8 +95,8 @@ def test_curves_draw_each_named_position():
 
 
 def test_figures_and_the_report_are_made(result, tmp_path):
-    for name, draw in figure_files(result).items():
-        draw(result).savefig(tmp_path / name)
+    for name, draw in figure_files(mp.summary_of(result)).items():
+        draw().savefig(tmp_path / name)
     assert mp.plot.curves(result).axes[0].get_ylabel() == "Shift in pitch (volts)"
     assert "volts" in mp.report(result, tmp_path / "report.html").read_text()
 
@@ -115,10 +113,10 @@ def test_a_pair_shows_its_recipients_attention_from_each_positions_token():
 @pytest.mark.parametrize("opener", [mp.load_result, xr.load_dataset])
 def test_each_version_works_however_it_is_opened(stored, tmp_path, version, opener):
     result = opener(stored / f"result-v{version}.nc")
-    assert summary_lines(result)
+    assert mp.summary_of(result).lines()
     assert len(mp.hardest(result, 3, position="last")) == 3
     assert "last" in set(combine([(SETTING, result)]).tokens)
-    save_cells(result, tmp_path / "cells.csv")
+    assert len(mp.summary_of(result).tables()["cells"][0]) == result.bits.size
     for draw in (mp.plot.heatmap, mp.plot.curves, mp.plot.attention):
         draw(result)
     assert result.task in mp.report(result, tmp_path / "report.html").read_text()
