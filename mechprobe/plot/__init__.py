@@ -1,8 +1,7 @@
 """Figures, drawn from results alone."""
 
 from mechprobe.plot.charts import curves, dose_response, predictions, usage
-from mechprobe.plot.maps import heatmap, held_and_used
-from mechprobe.plot.matrices import transfer_matrix
+from mechprobe.plot.maps import heatmap, held_and_used, transfer_matrix
 from mechprobe.plot.patterns import attention
 from mechprobe.plot.projection import pca
 

@@ -27,11 +27,11 @@ from mechprobe.plot.canvas import (
 )
 from mechprobe.results.cells import narrow, ranked
 from mechprobe.results.reading import edit_names
-from mechprobe.summaries.figures import PALETTE, Chart, Charts, Scatter, Series, colour
+from mechprobe.summaries.figures import Chart, Charts, Scatter, Series, colour
 from mechprobe.summaries.summary import Summary
 from mechprobe.text import plural
 
-_MARKERS = "os^DvP"
+_MARKERS = "os^DvPX*"
 
 
 def curves(result: xr.Dataset | Iterable[xr.Dataset] | Any) -> Figure:
@@ -61,7 +61,7 @@ def curves(result: xr.Dataset | Iterable[xr.Dataset] | Any) -> Figure:
         found = f"These have {' and '.join(sorted(labels))}" if labels else "There are none"
         raise MechprobeError(f"curves draws results that have one score. {found}.")
     if len(summaries) == 1:
-        return draw_charts(summaries[0], replace(Summary.curves(summaries[0]), note=""))
+        return draw_charts(replace(Summary.curves(summaries[0]), note=""), summaries[0].headings())
     return _together(summaries, is_sweep)
 
 
@@ -131,18 +131,16 @@ def predictions(
     """
     summary = summary_of(result)
     (cell,) = ranked(narrow(summary.result, site, layer, position), 1)
-    if not isinstance(
-        charts := prediction_figures(summary.result, cell).get("predictions"), Charts
-    ):
+    if not (found := prediction_figures(summary.result, cell)):
         raise MechprobeError(
             "The result has no numeric predictions. Probe a task that was read with --target."
         )
-    return draw_charts(summary, charts)
+    return draw_charts(found["predictions"], summary.headings())
 
 
-def draw_charts(summary: Summary, charts: Charts, headings: Sequence[str] = ()) -> Figure:
+def draw_charts(charts: Charts, headings: Sequence[str]) -> Figure:
     """One figure of charts, with one legend."""
-    panels, headings = charts.panels, headings or summary.headings(charts.protocol)
+    panels = charts.panels
     columns = min(len(panels), 2 if isinstance(panels[0], Scatter) else 3)
     rows = math.ceil(len(panels) / columns)
     figure = new_figure(max(3.7 * columns + 0.5, 5.8), 3.2 * rows, headings)
@@ -163,7 +161,8 @@ def draw_charts(summary: Summary, charts: Charts, headings: Sequence[str] = ()) 
         panel.set_ylabel(textwrap.fill(y_label, 44), fontsize=9, **literal())
         panel.tick_params(labelsize=8)
         panel.spines[["top", "right"]].set_visible(False)
-    keys = {line.get_gid(): line for panel in figure.axes for line in panel.lines if line.get_gid()}
+    marks = [mark for panel in figure.axes for mark in (*panel.lines, *panel.collections)]
+    keys = {mark.get_gid(): mark for mark in marks if mark.get_gid()}
     if keys:
         add_legend(figure, list(keys.values()), list(map(str, keys)), charts.note)
     else:
@@ -175,7 +174,7 @@ def _named(result: xr.Dataset, name: str, refusal: str) -> Figure:
     summary = summary_of(result)
     if not isinstance(charts := summary.figures().get(name), Charts):
         raise MechprobeError(refusal)
-    return draw_charts(summary, charts)
+    return draw_charts(charts, summary.headings(charts.protocol))
 
 
 def _together(summaries: Sequence[Summary], over_tasks: bool) -> Figure:
@@ -217,9 +216,7 @@ def _together(summaries: Sequence[Summary], over_tasks: bool) -> Figure:
     title = tasks[0] if len(tasks) == 1 else plural(len(tasks), "task")
     note = "Bands are 95% intervals across the tasks." if over_tasks and len(tasks) > 1 else ""
     setting = " · ".join(trait for trait in common if trait not in ("", "intact", title))
-    return draw_charts(
-        summaries[0], Charts("", note, panels, summaries[0].sites_compare), [title, setting]
-    )
+    return draw_charts(Charts("", note, panels, summaries[0].sites_compare), [title, setting])
 
 
 def _mean(same: Sequence[Series], name: str, colour: str) -> Series:
@@ -236,7 +233,7 @@ def _draw_chart(panel: Axes, chart: Chart) -> None:
     steps = sorted({x for series in chart.series for x in series.x.tolist()})
     stepped = chart.scale == "steps"
     for index, (series, marker) in enumerate(zip(chart.series, itertools.cycle(_MARKERS))):
-        named = {"color": series.colour, "label": series.name, "gid": series.name}
+        named: dict[str, Any] = {"color": series.colour, "label": series.name, "gid": series.name}
         if series.faint:
             panel.plot(series.x, series.mean, linewidth=0.8, zorder=1, **named)
             continue
@@ -268,9 +265,14 @@ def _draw_chart(panel: Axes, chart: Chart) -> None:
 
 def _draw_scatter(panel: Axes, points: Scatter) -> None:
     size = float(np.clip(6000 / len(points.x), 1.5, 14))
-    colours = PALETTE[0] if points.shade is None else points.shade
-    panel.scatter(
-        points.x, points.y, size, colours, alpha=0.6, lw=0, rasterized=len(points.x) > 5000
-    )
-    if points.shade is None:
+    style: dict[str, Any] = {"s": size, "alpha": 0.6, "lw": 0, "rasterized": len(points.x) > 5000}
+    if points.labels:
+        for index, label in enumerate(dict.fromkeys(points.labels)):
+            own, marker = [each == label for each in points.labels], _MARKERS[index % len(_MARKERS)]
+            x, y = points.x[own], points.y[own]
+            panel.scatter(x, y, color=colour(index), marker=marker, gid=label, **style)
+    elif points.shade is not None:
+        panel.scatter(points.x, points.y, c=points.shade, **style)
+    else:
+        panel.scatter(points.x, points.y, color=colour(0), **style)
         panel.axline((points.x[0], points.x[0]), slope=1, color="#555555", lw=0.8, ls="--")

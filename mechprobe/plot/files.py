@@ -2,24 +2,20 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from matplotlib.figure import Figure
 
 from mechprobe.plot.charts import draw_charts
 from mechprobe.plot.maps import draw_maps
-from mechprobe.plot.matrices import draw_matrix
-from mechprobe.summaries.figures import Charts, Maps, Matrix
+from mechprobe.summaries.figures import Maps
 from mechprobe.summaries.summary import Summary
-
-_DRAW: dict[type, Callable[[Summary, Any], Figure]] = {
-    Maps: draw_maps,
-    Matrix: draw_matrix,
-    Charts: draw_charts,
-}
 
 
 def figure_files(summary: Summary) -> dict[str, Callable[[], Figure]]:
     """By file name, what draws each of a summary's figures."""
-    figures = summary.figures().items()
-    return {f"{name}.png": partial(_DRAW[type(data)], summary, data) for name, data in figures}
+    return {
+        f"{name}.png": partial(draw_maps, summary, data)
+        if isinstance(data, Maps)
+        else partial(draw_charts, data, summary.headings(data.protocol))
+        for name, data in summary.figures().items()
+    }

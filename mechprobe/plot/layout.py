@@ -119,7 +119,7 @@ def panels_of(result: xr.Dataset) -> tuple[list[Panel], Across]:
     down = part if part in rest else rest[-1] if rest else ""
     split = [axis for axis in rest if axis != down]
     cells = scores(result).copy(data=np.arange(result.low.size).reshape(scores(result).shape))
-    grid = cells.transpose(*split, *filter(None, [down]), across).values
+    grid = cells.transpose(*split, ..., across).values
     grid = grid.reshape(-1, result.sizes.get(down, 1), result.sizes[across])
 
     title, rows, roles = "", [""], [""]
@@ -128,8 +128,8 @@ def panels_of(result: xr.Dataset) -> tuple[list[Panel], Across]:
         roles = result.role.values.tolist() if down == "position" else [""] * len(rows)
     kept = list(range(len(rows)))
     if len(rows) > _MOST_ROWS and down != "position":
-        steps = dict.fromkeys(cell.where[down] for cell in ranked(result, 20 * _STRONGEST_ROWS))
-        kept = result.get_index(down).get_indexer(list(steps)[:_STRONGEST_ROWS]).tolist()
+        strongest = dict.fromkeys(cell.where[down] for cell in ranked(result, 20 * _STRONGEST_ROWS))
+        kept = list(map(result[down].values.tolist().index, strongest))[:_STRONGEST_ROWS]
         title += f" (the {len(kept)} strongest of {len(rows):,})"
     rows, roles = [rows[row] for row in kept], [roles[row] for row in kept]
 

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from mechprobe.analyses.summaries import summary_of
+from mechprobe.analyses.transfer.summary import TransferSummary
 from mechprobe.arguments import choose
 from mechprobe.errors import MechprobeError
 from mechprobe.plot.canvas import add_note, drawable, literal, new_figure, tick_layers
@@ -33,6 +34,8 @@ from mechprobe.summaries.summary import Summary
 _COLUMNS, _MOST_PANELS = 3, 12
 _ROW_INCHES = 0.19
 _TALLEST_INCHES = 40
+# A map of up to this many named columns and rows has room for a number in each cell.
+_MOST_WRITTEN, _WRITTEN_INCHES = 8, 0.55
 
 
 def heatmap(
@@ -89,6 +92,25 @@ def held_and_used(result: xr.Dataset) -> Figure:
     return draw_maps(summary, maps)
 
 
+def transfer_matrix(matrix: xr.Dataset, *, measure: str | None = None) -> Figure:
+    """Draw what `transfer_by_task` or `transfer_by_layer` returns: outcomes beside a `measure`.
+
+    That is `auroc` by default, `accuracy` or `bits`; for numbers `spearman`, `r2` or `bits`.
+
+    Returns:
+        A matplotlib figure.
+
+    Raises:
+        MechprobeError: This is no transfer, or it lacks the measure.
+
+    Example:
+        mp.plot.transfer_matrix(mp.transfer_by_layer(model, task, layers=[4, 8, 12]))
+    """
+    if not isinstance(summary := summary_of(matrix), TransferSummary):
+        raise MechprobeError("Give what transfer_by_task or transfer_by_layer returns.")
+    return draw_maps(summary, summary.outcomes(measure))
+
+
 def draw_maps(summary: Summary, chosen: Maps) -> Figure:
     """One figure of some of a result's maps."""
     maps = maps_of(summary)
@@ -106,6 +128,9 @@ def _figure(result: xr.Dataset, maps: dict[str, Map], headings: list[str], doubt
         float(np.clip(0.11 * span, 3.2 if columns == 1 else 2.2, 4.4)),
         float(np.clip(_ROW_INCHES * len(labels), 1.3, _TALLEST_INCHES / rows / len(maps))),
     )
+    if steps.names:  # A matrix, whose cells are about square.
+        inches = _WRITTEN_INCHES if _is_written(parts[0], steps) else _ROW_INCHES
+        size = (max(inches * span, 2.2), max(inches * len(labels), 2.2))
     across, down = (len(maps), 1) if len(parts) == 1 else (1, len(maps))
     width = max(across * (columns * size[0] + 1) + 0.075 * max(map(len, labels)) + 0.9, 5.8)
     figure = new_figure(width, down * rows * (size[1] + 0.65) + 0.2, headings)
@@ -155,22 +180,33 @@ def _draw(panel: Axes, shown: Map, part: Panel, steps: Across, size: tuple[float
     panel.imshow(image, scale.colours, norm, aspect="auto", interpolation="none", extent=extent)
     if np.isnan(image).any():
         panel.patch.set(hatch="//////", edgecolor="#d0d0d0")
-    if shown.marks is not None:
-        row, column = shown.marks[part.cells].nonzero()
-        behind = scale.colours(norm(shown.values[part.cells[row, column]]))
-        dark = behind[:, :3] @ (0.3, 0.59, 0.11) < 0.5
+    dark = scale.colours(norm(shown.values[part.cells]))[..., :3] @ (0.3, 0.59, 0.11) < 0.5
+    ink = np.where(dark, "white", "#222222")
+    if _is_written(part, steps) and not scale.categories:
+        for (row, column), cell in np.ndenumerate(part.cells):
+            text = format(shown.values[cell], "z.0%" if scale.percent else "z.2f")
+            text += "★" if shown.marks is not None and shown.marks[cell] else ""
+            panel.text(column, row, text, ha="center", va="center", size=8, color=ink[row, column])
+    elif shown.marks is not None:
+        rows, columns = shown.marks[part.cells].nonzero()
         # Many stars are small, or they would drown the colours.
         fill = 0.7 if shown.marks.mean() < 0.25 else 0.45
         points = min(fill * 72 * min(size[0] / image.shape[1], size[1] / len(image)), 6)
-        colours = np.where(dark, "white", "#222222").tolist()
-        panel.scatter(layers[column], row, s=points**2, c=colours, marker="*", linewidths=0)
+        colours = ink[rows, columns].tolist()
+        panel.scatter(layers[columns], rows, s=points**2, c=colours, marker="*", linewidths=0)
     panel.set_xlabel(steps.title, fontsize=9, **literal())
     panel.tick_params(labelsize=8, length=2)
     panel.grid(False)
-    tick_layers(panel.xaxis, steps.places, most=int(size[0] * 3.6))
     if steps.names:
-        names = drawable([steps.names[int(tick)] for tick in panel.get_xticks()])
-        panel.set_xticks(panel.get_xticks(), names, rotation=30, ha="right", **literal())
+        slant = 0 if max(map(len, steps.names)) < 3 else 45
+        names, end = drawable(steps.names), "right" if slant else "center"
+        panel.set_xticks(layers, names, rotation=slant, ha=end, **literal())
+    else:
+        tick_layers(panel.xaxis, steps.places, most=int(size[0] * 3.6))
+
+
+def _is_written(part: Panel, steps: Across) -> bool:
+    return bool(steps.names) and max(part.cells.shape) <= _MOST_WRITTEN
 
 
 def _name_rows(panel: Axes, part: Panel, labels: Sequence[str], height: float) -> None:

@@ -1,26 +1,23 @@
 """The examples of one cell, along their first two principal components."""
 
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
 import torch
 from jaxtyping import Float
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
 from mechprobe.arguments import as_indices, choose
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.sites import site_title
-from mechprobe.plot.canvas import add_legend, new_figure
+from mechprobe.plot.charts import draw_charts
 from mechprobe.probes.estimate import v_information
 from mechprobe.results.activations import Activations
 from mechprobe.results.cells import find_layer, find_position, position_title
-from mechprobe.summaries.figures import PALETTE
+from mechprobe.summaries.figures import Charts, Scatter
 
-_COLUMNS = 4
-_MARKERS = "o^sDvPX*"
+_USUAL_PANELS = 4
 
 
 def pca(
@@ -58,57 +55,27 @@ def pca(
             "other than head_out or neuron. For numeric targets, use plot.predictions."
         )
     site = acts.sites[0] if site is None else choose("site", site, acts.sites)
-    layers = _spread(acts.layers) if layer is None else as_indices("layer", layer)
-    indices = [find_layer(acts.layers, number) for number in layers]
-    at = find_position(
-        acts.tokens,
-        acts.positions,
-        position,
-        acts.attributes.get("last_position", max(acts.positions)),
-    )
+    spread = np.linspace(0, len(acts.layers) - 1, min(len(acts.layers), _USUAL_PANELS))
+    indices = [round(step) for step in spread]
+    if layer is not None:
+        indices = [find_layer(acts.layers, number) for number in as_indices("layer", layer)]
+    last = acts.attributes.get("last_position", max(acts.positions))
+    at = find_position(acts.tokens, acts.positions, position, last)
     cells = acts.values[:, acts.sites.index(site), :, at][:, indices][list(acts.held_out)]
     labels = [acts.labels[example] for example in acts.held_out]
     groups = acts.groups and [acts.groups[example] for example in acts.held_out]
     estimate = v_information(cells, labels, protocol, groups, seed)
 
-    columns, rows = min(len(layers), _COLUMNS), math.ceil(len(layers) / _COLUMNS)
-    width, names = max(2.8 * columns, 4.6), list(dict.fromkeys(labels))
-    height = (2.9 if columns > 1 else 3.8) * rows + 0.2
-    where = position_title(acts.tokens[at], acts.roles[at], acts.positions[at])
-    heading = f"{site_title(site)}, {where} \N{MIDDLE DOT} {protocol} protocol"
-    figure = new_figure(width, height, [heading])
-    for index, number in enumerate(layers):
-        panel = figure.add_subplot(rows, columns, index + 1)
-        _scatter(panel, cells[:, index], labels, names)
+    panels = []
+    for index, place in enumerate(indices):
+        points, shares = _project(cells[:, index])
         bits, accuracy = float(estimate.bits[index]), float(estimate.accuracy[index])
-        panel.set_title(f"Layer {number}: {bits:z.2f} bits, {accuracy:.0%} accuracy", fontsize=9)
-    add_legend(figure, list(figure.axes[0].collections), names)
-    return figure
-
-
-def _spread(layers: Sequence[int]) -> list[int]:
-    steps = np.linspace(0, len(layers) - 1, min(len(layers), _COLUMNS))
-    return [layers[round(step)] for step in steps]
-
-
-def _scatter(
-    panel: Axes, cell: Float[Tensor, "example d_model"], labels: Sequence[str], names: Sequence[str]
-) -> None:
-    points, shares = _project(cell)
-    for index, name in enumerate(names):
-        x, y = points[[label == name for label in labels]].T
-        panel.scatter(
-            x,
-            y,
-            s=13,
-            color=PALETTE[index % len(PALETTE)],
-            marker=_MARKERS[index % len(_MARKERS)],
-            alpha=0.7,
-            linewidths=0,
-        )
-    panel.set_xlabel(f"PC 1 ({shares[0]:.0%} of variance)", fontsize=8)
-    panel.set_ylabel(f"PC 2 ({shares[1]:.0%} of variance)", fontsize=8)
-    panel.tick_params(labelsize=7)
+        title = f"Layer {acts.layers[place]}: {bits:z.2f} bits, {accuracy:.0%} accuracy"
+        x, y = (f"PC {n} ({share:.0%} of variance)" for n, share in enumerate(shares, 1))
+        panels.append(Scatter(title, x, y, points[:, 0], points[:, 1], labels=labels))
+    where = position_title(acts.tokens[at], acts.roles[at], acts.positions[at])
+    heading = f"{site_title(site)}, {where} · {protocol} protocol"
+    return draw_charts(Charts("", "", panels), [heading])
 
 
 def _project(

@@ -1,5 +1,6 @@
 """Results on disk: `result.nc` for programs, `cells.csv` for spreadsheets."""
 
+from collections.abc import Hashable
 from pathlib import Path
 
 import pandas as pd
@@ -68,7 +69,7 @@ def load_result(path: PathLike) -> xr.Dataset:
 def cell_table(result: xr.Dataset) -> pd.DataFrame:
     """What `cells.csv` holds."""
     axes, score = cell_axes(result), score_of(result).name
-    table = {}
+    table: dict[Hashable, xr.DataArray] = {}
     for axis in axes:
         along = [name for name in result.coords if result[name].dims == (axis,)]
         table |= {name: result[name] for name in dict.fromkeys([axis, *along])}

@@ -28,11 +28,6 @@ class Maps:
 
 
 @dataclass(frozen=True)
-class Matrix(Maps):
-    """A square map of transfers, whose cells show their outcomes."""
-
-
-@dataclass(frozen=True)
 class Series:
     """One curve, with its 95% interval where it has one. `faint` ones of one name share a key."""
 
@@ -64,7 +59,10 @@ class Chart:
 
 @dataclass(frozen=True)
 class Scatter:
-    """A point per example. With no `shade`, `x` is the truth and `y` its prediction."""
+    """A point per example, coloured by its `shade` or its label.
+
+    With neither, `x` is the truth and `y` its prediction.
+    """
 
     title: str
     x_label: str
@@ -72,6 +70,7 @@ class Scatter:
     x: Values
     y: Values
     shade: Values | None = None
+    labels: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -83,7 +82,7 @@ class Charts:
 
     title: str
     note: str
-    panels: Sequence[Chart] | Sequence[Scatter]
+    panels: Sequence[Chart | Scatter]
     shared: bool = False
     protocol: str = ""
 
@@ -101,7 +100,8 @@ def series_of(result: xr.Dataset, variable: str, name: str, colour: str) -> Seri
     x = steps if steps.dtype.kind in "fiu" else np.arange(len(steps))
     order = np.argsort(x)
     parts = (variable, f"{prefix}low", f"{prefix}high")
-    return Series(name, colour, x[order], *(result[p].values[order] for p in parts if p in result))
+    mean, low, high = (result[part].values[order] if part in result else None for part in parts)
+    return Series(name, colour, x[order], np.asarray(mean), low, high)
 
 
 def score_charts(result: xr.Dataset, label: str) -> list[Chart]:
@@ -122,7 +122,7 @@ def score_charts(result: xr.Dataset, label: str) -> list[Chart]:
             own = own.isel(position=positions).mean("position", skipna=False, keep_attrs=True)
         if others:
             size = abs(own[score.name] - score.centre) if score.two_sided else own[score.name]
-            own = own.isel(size.fillna(-np.inf).argmax(others))  # type: ignore[arg-type]
+            own = own.isel(size.fillna(-np.inf).argmax(others))
         return series_of(own, score.name, name, colour(index))
 
     steps = result[across].values

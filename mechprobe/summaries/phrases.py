@@ -112,11 +112,3 @@ def region(result: xr.Dataset, chosen: xr.DataArray) -> str:
         return "; ".join(steps_of(result, chosen, str(axis)) for axis in chosen.dims)
     sites = joined(result.site.values[along(chosen, "site")].tolist())
     return f"{layers_of(chosen)} of {sites}, at {steps_of(result, chosen)}"
-
-
-def by_site(chosen: xr.DataArray) -> str:
-    """The end of a sentence that counts cells: how many are in each site, if there are several."""
-    if chosen.sizes.get("site", 1) == 1:
-        return ""
-    counts = chosen.sum(set(chosen.dims) - {"site"}).to_series()
-    return ": " + ", ".join(f"{count:,} in {site}" for site, count in counts.items())

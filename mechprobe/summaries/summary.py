@@ -23,7 +23,7 @@ from mechprobe.results.schema import SIGNIFICANCE_LEVEL, attribute
 from mechprobe.results.store import cell_table
 from mechprobe.storage.formats import CELLS, Format
 from mechprobe.summaries.figures import Charts, Maps, score_charts
-from mechprobe.summaries.phrases import TEST, amount, by_site, count_passing, estimate, region
+from mechprobe.summaries.phrases import TEST, amount, count_passing, estimate, region
 from mechprobe.summaries.terms import terms_in
 
 YES, UNCLEAR, NOT_SHOWN, NOT_TESTED = "Yes", "Unclear", "Not shown", "Not tested"
@@ -82,10 +82,7 @@ class Summary:
         if not best.passes:
             chance = f"{found} That could be chance."
             return [Answer(question, NOT_SHOWN, f"No cell passes {TEST}.", [chance])]
-        passes = passing(result)
-        details = [f"{count_passing(result)} {TEST}{by_site(passes)}."]
-        if passes.sum() > 1:
-            details.append(f"They lie in {region(result, passes)}.")
+        details = [f"{count_passing(result)} {TEST}, in {region(result, passing(result))}."]
         return [Answer(question, "", found, details)]
 
     def figures(self) -> dict[str, Maps | Charts]:

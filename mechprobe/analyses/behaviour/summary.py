@@ -16,10 +16,7 @@ from mechprobe.text import plural, visible
 # An accuracy's result holds each column of its replies, by example, under this prefix.
 REPLY_PREFIX = "replies_"
 
-_DOSE_PANELS = {
-    "kl": "Damage to other tokens",
-    "unrelated_kl": "Damage on unrelated prompts",
-}
+_DOSE_PANELS = {"kl": "Damage to other tokens", "unrelated_kl": "Damage on unrelated prompts"}
 
 
 class AccuracySummary(Summary):
@@ -37,11 +34,10 @@ class AccuracySummary(Summary):
             low, high = (float(overall[f"{measure.interval}{end}"]) for end in ("low", "high"))
             within = f" ({interval(low, high, form)})" if pd.notna(low) else ""
             lines.append(f"{measure.label}: {float(overall[name]):{form}}{within}.")
-        text = f"Of {plural(int(overall.examples), 'example')}: {lines[0][0].lower()}{lines[0][1:]}"
-        details = lines[1:]
-        for label in result.subset.values[1:].tolist():
-            (cell,) = ranked(result.sel(subset=[label]), 1)
-            details.append(f'With the label "{visible(label)}": {estimate(result, cell)}.')
+        text, details = (
+            f"{lines[0]} That is of {plural(int(overall.examples), 'example')}.",
+            lines[1:],
+        )
         if count := int(self.replies["hedges"].sum()):
             details.append(f"{count} of the replies that give the answer name another one too.")
         return [Answer("Does the model answer?", "", text, details)]
@@ -59,19 +55,12 @@ class AccuracySummary(Summary):
         return {"accuracy": Charts("By label", "Bars are 95% intervals.", [chart])}
 
     def tables(self) -> dict[str, tuple[pd.DataFrame, Format]]:
-        scores = (
-            self.result.isel(subset=slice(1, None)) if self.result.subset.size > 1 else self.result
-        )
-        names = self.result.attrs["table"].split()
-        score = self.score.name
+        result, score = self.result, self.score.name
+        own = result.isel(subset=slice(1, None)) if result.subset.size > 1 else result
         source = {f"{score}_low": "low", f"{score}_high": "high"}
-        table = pd.DataFrame(
-            {
-                "task": self.result.attrs["task"],
-                "label": scores.subset.values if self.result.subset.size > 1 else "",
-            }
-            | {name: scores[source.get(name, name)].values for name in names}
-        )
+        labels = own.subset.values if result.subset.size > 1 else ""
+        columns = {name: own[source.get(name, name)].values for name in own.attrs["table"].split()}
+        table = pd.DataFrame({"task": result.attrs["task"], "label": labels} | columns)
         return super().tables() | {"replies": (self.replies, REPLIES), "accuracy": (table, REPLIES)}
 
     def method(self) -> str:
@@ -129,13 +118,9 @@ class DoseSummary(Summary):
                 ]
                 label = "KL divergence (nats)" if name in _DOSE_PANELS else self.score.label
                 charts.append(Chart(title, x_label, label, series, scale="linear"))
-        weighed = "the answer less its rival's"
+        note = "Each is a change from the model with no steering. Bands are 95% intervals."
         if about["answer"] and about["rival"]:
-            weighed = f'"{about["answer"]}" less that of "{about["rival"]}"'
-        note = (
-            f"The logit of {weighed}, against the model with no steering. Damage to other tokens "
-            "counts those two as one outcome. Bands are 95% intervals, each for its own strength."
-        )
+            note = f'The answer is "{about["answer"]}", and its rival "{about["rival"]}". {note}'
         return {
             "doses": Charts("By strength", " ".join([note, *attribute(result, "notes")]), charts)
         }

@@ -22,9 +22,7 @@ class DifferenceSummary(Summary):
         downstream = bool(edited.any() and not edited.all())
         question = "Did it change downstream?" if downstream else "Did it change?"
         passes = passing(result) & ~edited if downstream else passing(result)
-        details = [
-            f"The map is a difference in {score_of(result).title}: {' minus '.join(self.sides)}."
-        ]
+        details = [f"The map is {score_of(result).title}, {self.subject()[0]}."]
         if downstream:
             details.append(
                 f"The edit itself writes to {plural(int(edited.sum()), 'cell')}, in "
@@ -33,26 +31,20 @@ class DifferenceSummary(Summary):
             )
         if not best.passes:
             text = (
-                f"No {'other ' if downstream else ''}cell's difference passes {TEST}. That doesn't "
-                "show that the maps are equal."
+                f"No {'such ' if downstream else ''}cell passes {TEST}. The maps may still differ."
             )
             chance = f"The largest estimate, at {best}, could be chance: {self._change(best)}."
             return [Answer(question, NOT_SHOWN, text, [chance, *details])]
         higher, lower = (int((passes & (sign * scores(result) > 0)).sum()) for sign in (1, -1))
-        cells = plural(higher + lower, "cell") + (" downstream" if downstream else "")
         details.append(
-            f"{cells} {'passes' if higher + lower == 1 else 'pass'} {TEST}, in "
-            f"{region(result, passes)}: {higher:,} above zero and {lower:,} below. The largest of "
-            "many differences tends to read large."
+            f"The differences that pass lie in {region(result, passes)}: {higher:,} above zero and "
+            f"{lower:,} below. The largest of many tends to read large."
         )
         text = f"The maps differ most at {best}: {self._change(best)}."
         return [Answer(question, YES, text, details)]
 
     def subject(self) -> list[str]:
         return [" minus ".join(self.sides)]
-
-    def method(self) -> str:
-        return {"probe": "", "patch": "patching"}.get(name := super().method(), name)
 
     @property
     def caveat(self) -> str:

@@ -35,24 +35,18 @@ def used_by_erasure(result: xr.Dataset) -> Answer:
     certain = ((layers == erasure.get("n_layers", 0) - 1) | bool(onward)) & final
     telling = (harmed := used.low > 0) & ~certain
     ceiling, details = _ceiling(result), _details(result)
-
     if not telling.any():
-        details.append("The model may use the label by a route that erasure leaves open.")
-        tried = format_indices(layers.tolist())
-        verdict, text = (
-            NOT_SHOWN,
-            f"{what} isn't shown to harm the answer at any layer tried ({tried}).",
-        )
+        verdict, text = NOT_SHOWN, f"{what} isn't shown to harm the answer."
         if harmed.any():
             verdict, text = (
                 UNCLEAR,
-                (
-                    f"{what} harms the answer only when the last layer is erased, where harm is "
-                    f"certain. The layers tried were {tried}{', each onward' if onward else ''}."
-                ),
+                f"{what} harms only with the last layer, where harm is certain.",
             )
-        remedy = "--patch (patch=True) is a sharper test."
-        return Answer(USED, verdict, " ".join([text, *ceiling, remedy]), details)
+        tried = (
+            f"Layers tried: {format_indices(layers.tolist())}{', each onward' if onward else ''}."
+        )
+        remedy = "Erasure may leave a route open: --patch (patch=True) is a sharper test."
+        return Answer(USED, verdict, " ".join([text, tried, *ceiling, remedy]), details)
 
     top = np.where(telling, used.mean, -np.inf).argmax()
     where = f"from layer {layers[top]} onward" if onward else f"at layer {layers[top]}"
@@ -61,11 +55,9 @@ def used_by_erasure(result: xr.Dataset) -> Answer:
         f"than a placebo does ({interval(used.low[top], used.high[top])})."
     )
     if (count := int((~certain).sum())) > 1:
-        but = ", leaving out the last, where harm is certain" if certain.any() else ""
         details.append(
-            f"Erasure's interval is above zero at {telling.sum()} of {count} layers{but}. Each is "
-            "judged alone, so chance would give at least one such layer in up to "
-            f"{min(0.025 * count, 1):.0%} of runs."
+            f"Harm is shown at {telling.sum()} of {count} layers where it isn't certain. Each is "
+            f"judged alone, so chance would give one in up to {min(0.025 * count, 1):.0%} of runs."
         )
     return Answer(USED, YES, text, [*ceiling, *details])
 
@@ -88,11 +80,7 @@ def erasure_charts(result: xr.Dataset) -> Charts:
         Chart("Held at the last token", x_label, "V-information (bits)", held, possible),
         Chart("Used for the answer", x_label, "Fall in log2-probability", used),
     ]
-    note = (
-        "All that a linear probe could read of the label is erased, and the right answer's "
-        "log2-probability is measured on other examples. The placebo is a random change of the "
-        "same rank and size."
-    )
+    note = "Measured on held-out examples. The placebo is a random change of equal rank and size."
     return Charts("The erasure test", note, charts, protocol="calibrated")
 
 
@@ -110,15 +98,12 @@ def _ceiling(result: xr.Dataset) -> list[str]:
 
 
 def _details(result: xr.Dataset) -> list[str]:
-    lines = []
     richest = result.isel(erased_layer=int(result.encoded.values.argmax()))
-    if round(encoded := float(richest.encoded), 2) > 0:
-        lines.append(
-            f"After erasure at layer {int(richest.erased_layer)}, a new probe reads "
-            f"{float(richest.bits_left):z.2f} bits at the last token, against {encoded:.2f} before."
-        )
-    intact, guess = attribute(result, "erasure")["intact"], -result.attrs["max_bits"]
-    if intact <= guess:
+    lines = [
+        f"After erasure at layer {int(richest.erased_layer)}, a new probe reads "
+        f"{richest.bits_left:z.2f} bits at the last token, against {richest.encoded:z.2f} before."
+    ]
+    if (intact := attribute(result, "erasure")["intact"]) <= (guess := -result.attrs["max_bits"]):
         lines.append(
             f"Even intact, the right answer's log2-probability is {intact:z.2f}, no better than a "
             f"guess from the labels' shares ({guess:z.2f}), so there may be little use to find."

@@ -7,21 +7,11 @@ import xarray as xr
 
 from mechprobe.locations.sites import STREAMS
 from mechprobe.results.cells import Cell, ranked
-from mechprobe.results.measures import USED_SHARE
+from mechprobe.results.measures import SHARE, USED_SHARE
 from mechprobe.results.reading import Column, cell_axes, columns, passing, scores
 from mechprobe.summaries.figures import Charts, Maps
 from mechprobe.summaries.phrases import TEST, along, count_passing, estimate, layers_of, steps_of
-from mechprobe.summaries.summary import (
-    HELD,
-    MORE,
-    NOT_SHOWN,
-    NOT_TESTED,
-    UNCLEAR,
-    USED,
-    YES,
-    Answer,
-    Summary,
-)
+from mechprobe.summaries.summary import NOT_SHOWN, UNCLEAR, USED, YES, Answer, Summary
 from mechprobe.text import joined, plural
 
 _MOST_NAMED = 3
@@ -29,32 +19,17 @@ _MOST_NAMED = 3
 
 class PatchSummary(Summary):
     analysis = "patch"
-    limit = (
-        "Patching one cell at a time misses paths that back each other up, and small effects that "
-        "add up."
-    )
+    limit = "One cell at a time misses paths that back each other up, and effects that add up."
 
     def ask(self) -> list[Answer]:
-        return [
-            self.use(),
-            Answer(HELD, NOT_TESTED, "To test it beside use, run mechprobe probe --patch."),
-            Answer(MORE, NOT_TESTED, "To test it, run mechprobe probe --controls."),
-        ]
-
-    def use(self) -> Answer:
-        """Where the answer depends on an activation."""
         result, used, leading = self.result, self.used, self.leading
         if not self.distinguishes:
-            text = (
-                "The model doesn't tell the pairs apart: swapping the whole prompt isn't shown to "
-                "move its answer, so there are no shares or verdicts. Check it with mechprobe "
-                "accuracy."
-            )
-            return Answer(USED, UNCLEAR, text, self._total())
+            text = "The model doesn't tell the pairs apart, so there are no shares or verdicts."
+            return [Answer(USED, UNCLEAR, f"{text} Try mechprobe accuracy.", self._total())]
         details = [*self._total(), f"Under patching, {count_passing(result)} {TEST}."]
         if not leading:
             text = f"No cell both passes {TEST} and has a share of {USED_SHARE:.0%}. {self.limit}"
-            return Answer(USED, NOT_SHOWN, text, details)
+            return [Answer(USED, NOT_SHOWN, text, details)]
 
         cells = f"{int(used.sum()):,} of {plural(int(scores(result).count()), 'cell')}"
         text, first = f"The answer depends on {cells}, at {steps_of(result, used)}.", leading[0]
@@ -64,19 +39,15 @@ class PatchSummary(Summary):
             text += f" Patching moves it most at {self._shares(leading)}."
             details += self._streams()
         details.append(f"Patching {first} moves the {self._metric} by {estimate(result, first)}.")
-        if count := int((against := used & (result.share < 0)).sum()):
-            details.append(
-                f"{plural(count, 'cell')} {'works' if count == 1 else 'work'} against the answer: "
-                f"{self._shares(ranked(result, _MOST_NAMED, among=against))}."
-            )
-        return Answer(USED, YES, text, details)
+        if (against := used & (result.share < 0)).any():
+            strongest = self._shares(ranked(result, _MOST_NAMED, among=against))
+            details.append(f"Against the answer: {strongest}.")
+        return [Answer(USED, YES, text, details)]
 
     def figures(self) -> dict[str, Maps | Charts]:
-        if "share" not in self.columns:
+        if not self.distinguishes:
             return super().figures()
-        return {
-            "shares": Maps(self.columns["share"].measure.label, {"": "share"})
-        } | super().figures()
+        return {"shares": Maps(SHARE.label, {"": "share"}), **super().figures()}
 
     def marks(self, column: str) -> tuple[xr.DataArray, str] | None:
         if column != "share":
@@ -89,7 +60,7 @@ class PatchSummary(Summary):
 
     @property
     def caveat(self) -> str:
-        return self.limit if self.distinguishes else self.use().text
+        return self.limit if self.distinguishes else self.answers[0].text
 
     @property
     def distinguishes(self) -> bool:
@@ -154,15 +125,11 @@ class PatchSummary(Summary):
         return lines
 
     def _total(self) -> list[str]:
-        result = self.result
-        if "total" in result:
-            total, pairs = float(result.total.mean()), int(result.total.count())
-        elif "patch_total" in result.attrs:
-            total, pairs = result.attrs["patch_total"], int(result.attrs["patch_pairs"])
-        else:
-            return []
-        change = f"{total:+z.2f} {self.score.unit}".strip()
+        about, unit = self.result.attrs, self.score.unit
+        total, pairs = about.get("patch_total"), about.get("patch_pairs", 0)
+        if "total" in self.result:
+            total, pairs = float(self.result.total.mean()), self.result.total.count()
+        change = f"{total:+z.2f} {unit}".strip() + f", on average over {plural(int(pairs), 'pair')}"
         return [
-            f"Swapping the whole prompt moves the {self._metric} by {change}, on average over "
-            f"{plural(pairs, 'pair')}. That is a share of 100%."
+            f"Swapping the whole prompt, a share of 100%, moves the {self._metric} by {change}."
         ]

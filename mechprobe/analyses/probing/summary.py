@@ -10,28 +10,10 @@ from mechprobe.analyses.erasure.summary import erasure_charts, used_by_erasure
 from mechprobe.analyses.patching.summary import PatchSummary
 from mechprobe.results.cells import Cell, last_index, ranked
 from mechprobe.results.measures import VERDICT
-from mechprobe.results.reading import (
-    Column,
-    columns,
-    control_map,
-    controls,
-    measure_of,
-    part,
-    passing,
-)
+from mechprobe.results.reading import Column, columns, control_map, controls, part, passing
 from mechprobe.results.schema import attribute
 from mechprobe.summaries.figures import Charts, Maps, Scatter
-from mechprobe.summaries.phrases import (
-    TEST,
-    along,
-    amount,
-    by_site,
-    count_passing,
-    estimate,
-    fit,
-    interval,
-    region,
-)
+from mechprobe.summaries.phrases import TEST, along, count_passing, estimate, fit, interval, region
 from mechprobe.summaries.summary import (
     HELD,
     MORE,
@@ -43,7 +25,7 @@ from mechprobe.summaries.summary import (
     Answer,
     Summary,
 )
-from mechprobe.text import joined, plural, visible
+from mechprobe.text import plural, visible
 
 _BASELINES = {"bag_of_tokens": "a bag of tokens", "prompt_length": "the prompt's length"}
 BEYOND = {"beyond_tokens": "the bag of tokens", "beyond_baselines": "the baselines"}
@@ -63,16 +45,15 @@ class ProbeSummary(Summary):
         if self.patching is None:
             text = "A probe can read what the model ignores. --patch (patch=True) tests it."
             return found + (erased or [Answer(USED, NOT_TESTED, text)])
-        used = self.patching.use()
+        (used,) = self.patching.ask()
         more = [line for answer in erased for line in (answer.text, *answer.details)]
         return [replace(used, details=[*used.details, *self._verdicts(), *more]), *found]
 
     def figures(self) -> dict[str, Maps | Charts]:
         result, found = self.result, super().figures()
         if self.patching is not None:
-            maps = {"Held": "bits", "Used": "patch_share", "Verdict": "verdict"}
-            if not self.patching.distinguishes:
-                maps = {"Held": "bits", "Used": f"patch_{self.patching.score.name}"}
+            used = "share" if self.patching.distinguishes else self.patching.score.name
+            maps = {"Held": "bits", "Used": f"patch_{used}", "Verdict": "verdict"}
             found = {"held_and_used": Maps("Held beside used", maps)} | found
         if "erased_layer" in result.dims:
             found["usage"] = erasure_charts(result)
@@ -81,7 +62,7 @@ class ProbeSummary(Summary):
     def curves(self) -> Charts:
         own = super().curves()
         patched = self.patching.curves().panels if self.patching else []
-        return replace(own, panels=[*own.panels, *patched])  # type: ignore[arg-type]
+        return replace(own, panels=[*own.panels, *patched])
 
     def marks(self, column: str) -> tuple[xr.DataArray, str] | None:
         if self.patching and column == "patch_share":
@@ -111,17 +92,18 @@ class ProbeSummary(Summary):
         """The summary of the patching that was done beside the probes, if any was."""
         if "patch_share" not in self.result:
             return None
-        name = next(n for n in self.result if measure_of(self.result, str(n)).interval == "patch_")
-        score = measure_of(self.result, str(name))
+        score = next(
+            c.measure for c in columns(self.result).values() if c.measure.interval == "patch_"
+        )
         score = replace(score, name=score.name.removeprefix("patch_"))
         return PatchSummary(part(self.result, "patch_", score))
 
     @cached_property
     def columns(self) -> dict[str, Column]:
-        hidden = (
-            () if not self.patching or self.patching.distinguishes else ("patch_share", "verdict")
-        )
-        return {n: column for n, column in columns(self.result).items() if n not in hidden}
+        found = columns(self.result)
+        if self.patching and not self.patching.distinguishes:
+            return {n: found[n] for n in found if not n.startswith(("patch_share", "verdict"))}
+        return found
 
     @cached_property
     def opening_cell(self) -> Cell:
@@ -135,7 +117,7 @@ class ProbeSummary(Summary):
         return ranked(self.result, 1)[0]
 
     def _verdicts(self) -> list[str]:
-        result, best = self.result, self.leading_cell
+        result = self.result
         if "verdict" not in self.columns:
             return []
         counts = (
@@ -143,18 +125,16 @@ class ProbeSummary(Summary):
             for name, (title, _) in VERDICT.categories.items()
         )
         lines = [f"The cells' verdicts: {', '.join(counts)}."]
-        if best.passes and np.isfinite(share := float(result.patch_share.sel(best.where))):
-            lines.append(f"The cell with the most bits, {best}, has a share of {share:z.0%}.")
-        if np.isfinite(share := result.attrs.get("held_only_share", np.nan)):
-            low, high = (result.attrs.get(f"held_only_{end}") for end in ("low", "high"))
-            within = "" if low is None or high is None else f" ({interval(low, high, 'z.0%')})"
-            lines.append(
-                f"Patched together, the held-only cells have a share of {share:z.0%}{within}."
-            )
+        share, low, high = (
+            result.attrs.get(f"held_only_{n}", np.nan) for n in ("share", "low", "high")
+        )
+        if np.isfinite(share):
+            within = f" ({interval(low, high, 'z.0%')})" if np.isfinite(low) else ""
+            lines.append(f"Together, the held-only cells have a share of {share:z.0%}{within}.")
         return lines
 
 
-def prediction_figures(result: xr.Dataset, cell: Cell) -> dict[str, Maps | Charts]:
+def prediction_figures(result: xr.Dataset, cell: Cell) -> dict[str, Charts]:
     """Predicted against true for each numeric target; for two, also each against the other."""
     if not ("predicted" in result and "truth" in result.coords and "r2" in result):
         return {}
@@ -174,10 +154,7 @@ def prediction_figures(result: xr.Dataset, cell: Cell) -> dict[str, Maps | Chart
             x, y = values[across], values[1 - across]
             title = f"{kind}, coloured by true {names[across]}"
             panels.append(Scatter(title, names[across], names[1 - across], x, y, truth[across]))
-    note = (
-        f"At {cell}. Each example is predicted by a probe that never saw it. Dashed: a perfect "
-        "prediction."
-    )
+    note = f"At {cell}, by probes that never saw the example. Dashed: a perfect prediction."
     if len(panels) > _MOST_SCATTERS:
         note += f" These are the first {_MOST_SCATTERS} targets."
     return {"predictions": Charts("Predicted against true", note, panels[:_MOST_SCATTERS])}
@@ -185,31 +162,27 @@ def prediction_figures(result: xr.Dataset, cell: Cell) -> dict[str, Maps | Chart
 
 def _held(result: xr.Dataset) -> Answer:
     """Where a probe can read the label or the targets."""
-    (best,), (shuffled, distrust) = ranked(result, 1), _shuffled(result)
+    (best,), details = ranked(result, 1), _protocol(result)
+    reading = f"{estimate(result, best)}{fit(result, best)}"
     if not best.passes:
-        text = f"No cell passes {TEST}, so this run doesn't show that the model holds it."
-        chance = (
-            f"The highest estimate, {amount(result, best.value, of_possible=True)} at {best}, could"
-            " be chance. Bits are a lower bound: more examples may find what these didn't."
-        )
-        return Answer(HELD, NOT_SHOWN, text, [chance, *shuffled, *_protocol(result)])
+        text = f"No cell passes {TEST}. More examples may find what these didn't."
+        chance = f"The highest estimate, at {best}, could be chance: {reading}."
+        return Answer(HELD, NOT_SHOWN, text, [chance, *details])
 
     tied = _ties(result, best)
-    count, reading = int(tied.sum()), f"{estimate(result, best)}{fit(result, best)}"
-    details = [f"{count_passing(result)} {TEST}{by_site(passing(result))}."]
-    if count >= _REGION:
+    if (count := int(tied.sum())) >= _REGION:
         text = f"A probe reads up to {reading}. {count:,} cells tie, in {region(result, tied)}."
-        details.append(f"The highest of those that tie is {best}. Chance may have put it first.")
     else:
+        others = f"{plural(count, 'cell')} tie." if count > 1 else "No other cell ties."
         text = f"A probe reads most at {best}: {reading}."
-        if result.low.size > 1:
-            others = f"It ties with {plural(count - 1, 'other cell')}, in {region(result, tied)}."
-            alone = "No other cell ties with the best."
-            details.append(f"{others if count > 1 else alone} The best of many tends to read high.")
-    details += [*_last_token(result, best), *_protocol(result)]
-    if distrust:
-        return Answer(HELD, UNCLEAR, " ".join([text, *shuffled]), details)
-    return Answer(HELD, YES, text, [*details, *shuffled])
+        details[:0] = [f"{others} The best of many tends to read high."] if tied.size > 1 else []
+    details[:0] = [f"{count_passing(result)} {TEST}.", *_last_token(result)]
+    if "shuffled_labels" in controls(result):
+        if passing(shuffled := control_map(result, "shuffled_labels")).any():
+            text += f" But with shuffled labels, {count_passing(shuffled)}: distrust this map"
+            return Answer(HELD, UNCLEAR, f"{text} until another seed clears it.", details)
+        details.append("With shuffled labels, no cell passes.")
+    return Answer(HELD, YES, text, details)
 
 
 def _ties(result: xr.Dataset, best: Cell) -> xr.DataArray:
@@ -217,48 +190,25 @@ def _ties(result: xr.Dataset, best: Cell) -> xr.DataArray:
     return passing(result) & (result.bits >= min(best.low, best.value))
 
 
-def _last_token(result: xr.Dataset, best: Cell) -> list[str]:
+def _last_token(result: xr.Dataset) -> list[str]:
     if result.sizes["position"] == 1 or (index := last_index(result)) is None:
         return []
-    end = result.isel(position=[index])
-    (last,) = ranked(end, 1)
+    (last,) = ranked(end := result.isel(position=[index]), 1)
     if not last.passes:
         return ["No cell at the last token passes."]
     first, layer = end.layer.values[along(_ties(end, last), "layer")].min(), last.where["layer"]
-    if last == best and first == layer:
-        return []
-    line = f"At the last token, the best is {last.value:z.2f} bits, at {last.where['site']}, layer {layer}"
-    return [line + (f"; layer {first} is the first to tie." if first < layer else ".")]
-
-
-def _shuffled(result: xr.Dataset) -> tuple[list[str], bool]:
-    """What shuffled labels gave, and whether that is cause to distrust the map."""
-    if "shuffled_labels" not in controls(result):
-        return [], False
-    shuffled = control_map(result, "shuffled_labels")
-    (best,) = ranked(shuffled, 1)
-    line = f"With shuffled labels, no cell passes; the highest reads {best.value:z.2f} bits."
-    if best.passes:
-        line = (
-            f"But with shuffled labels, {count_passing(shuffled)}. That should happen in at most 1 "
-            "run of 20: distrust this map until another seed clears it."
-        )
-    return [line], best.passes
+    best = f"{last.value:z.2f} bits, at {last.where['site']}, layer {layer}"
+    tie = f"; layer {first} is the first to tie" if first < layer else ""
+    return [f"At the last token, the best is {best}{tie}."]
 
 
 def _protocol(result: xr.Dataset) -> list[str]:
     if (protocol := result.attrs.get("protocol")) not in ("paper", "paper-code"):
         return []
-    lines = [
-        f"Under the {protocol} protocol, bits depend on the size of the activations and can "
-        "fall far below zero. Compare layers with the calibrated protocol."
-    ]
+    line = f"Under the {protocol} protocol, bits depend on the size of the activations."
     if controls(result) or "erased_layer" in result.dims:
-        lines.append(
-            "Baselines, bits beyond the bag of tokens and erasure tests always use the "
-            "calibrated probe, which can read more or less than this map's."
-        )
-    return lines
+        line += " Baselines, bits beyond them and erasure tests always use the calibrated probe."
+    return [f"{line} Compare layers with the calibrated protocol."]
 
 
 def _more_than_text(result: xr.Dataset) -> Answer:
@@ -266,42 +216,26 @@ def _more_than_text(result: xr.Dataset) -> Answer:
     (best,), told, details, signs = ranked(result, 1), [], [], []
     if "baseline" in result.dims:
         bits = result.baseline_bits.to_series()
-        bits = bits.rename(lambda name: _BASELINES.get(name, f'"{visible(str(name))}"'))
+        name = _BASELINES.get(bits.idxmax(), f'"{visible(str(bits.idxmax()))}"')
         signs.append(best.low > bits.max())
-        told.append(
-            f"With no model, {bits.idxmax()} gives {bits.max():z.2f} bits, against the model's "
-            f"{best.value:z.2f}."
-        )
-        each = [f"{name} gives {value:z.2f} bits" for name, value in bits.items()]
-        details += [f"With no model, {joined(each)}."] if len(each) > 1 else []
-
+        told.append(f"With no model, {name} gives {bits.max():z.2f} bits.")
     for name in (name for name in controls(result) if name in BEYOND):
-        beyond, text = control_map(result, name), BEYOND[name]
-        (most,) = ranked(beyond, 1)
+        (most,) = ranked(control_map(result, name), 1)
         signs.append(most.passes)
-        if not most.passes:
-            told.append(f"No cell is shown to add anything to {text}.")
-            continue
-        told.append(f"A cell adds up to {most.value:z.2f} bits to {text}.")
-        details.append(
-            f"Beyond {text}, {count_passing(beyond)}; the best adds {most.value:z.2f} bits "
-            f"({interval(most.low, most.high)}), at {most}."
+        adds = f"the best adds {most.value:z.2f} bits ({interval(most.low, most.high)})"
+        told.append(
+            f"Of the cells, {adds} to {BEYOND[name]}."
+            if most.passes
+            else f"No cell is shown to add anything to {BEYOND[name]}."
         )
-
-    verdict = NOT_SHOWN
+    verdict = (YES if all(signs) else UNCLEAR) if best.passes and any(signs) else NOT_SHOWN
     if not signs:
         verdict = NOT_TESTED
         told = ["The wording alone may account for any bits. --controls (controls=True) tests it."]
-    elif best.passes and any(signs):
-        verdict = YES if all(signs) else UNCLEAR
-
     if "random_weights" in controls(result):
-        untrained = control_map(result, "random_weights")
-        (most,) = ranked(untrained, 1)
-        details.append(
-            f"With random weights, {count_passing(untrained)}, and the highest reads "
-            f"{most.value:z.2f} bits.{' That much can be read without training.' if most.passes else ''}"
-        )
+        (most,) = ranked(untrained := control_map(result, "random_weights"), 1)
+        reads = f"the highest reads {most.value:z.2f} bits"
+        details.append(f"With random weights, {count_passing(untrained)}, and {reads}.")
         if most.passes and most.value >= best.low:
             verdict = UNCLEAR if verdict == YES else verdict
             told.append(f"A model with random weights gives {most.value:z.2f} bits too.")

@@ -3,15 +3,18 @@
 from functools import cached_property
 
 from mechprobe.analyses.probing.summary import prediction_figures
+from mechprobe.arguments import choose
 from mechprobe.results.cells import Cell, ranked
 from mechprobe.results.measures import OUTCOME
 from mechprobe.results.reading import scores
-from mechprobe.summaries.figures import Charts, Maps, Matrix
+from mechprobe.summaries.figures import Charts, Maps
 from mechprobe.summaries.phrases import estimate, fit, layers_of
 from mechprobe.summaries.summary import YES, Answer, Summary
 from mechprobe.text import joined, plural, visible
 
 _VERDICTS = {"transfers": YES, "miscalibrated": "Only in rank", "reverses": "No, it reverses"}
+_MEASURES = ("auroc", "spearman", "accuracy", "bits", "r2")
+_MOST_TARGETS = 3
 
 
 class TransferSummary(Summary):
@@ -22,32 +25,29 @@ class TransferSummary(Summary):
         result, question = self.result, "Does it transfer?"
         source = visible(result.attrs.get("fitted_on", ""))
         probe = f'A probe fitted on "{source}"' if source else "A frozen probe"
-        found = [name for name in _VERDICTS if (result.outcome == name).any()]
-        if not found:
-            text = (
-                f"{probe} isn't shown to read these examples, rightly or in reverse, at any cell."
-            )
+        if not (found := [name for name in _VERDICTS if name in result.outcome]):
+            text = f"{probe} isn't shown to read these examples, rightly or in reverse."
             return [Answer(question, "Nothing found", text)]
         counts, details, size = [], [], plural(int(scores(result).count()), "cell")
         for name in found:
-            cells, title, cell = (
-                result.outcome == name,
-                OUTCOME.categories[name][0],
-                self._clearest(name),
-            )
+            cells, title = result.outcome == name, OUTCOME.categories[name][0]
             where = f" ({layers_of(cells)})" if "layer" in cells.dims else ""
             counts.append(f"{title} at {int(cells.sum()):,} of {size}{where}")
-            reading = estimate(result, cell) + fit(result, cell)
-            details.append(f'The clearest case of "{title}" is {cell}: {reading}.')
+            cell = self._clearest(name)
+            details.append(f"It {title} at {cell}: {estimate(result, cell)}{fit(result, cell)}.")
         verdict = _VERDICTS[found[0]] if len(found) == 1 else "It depends on the cell"
         return [Answer(question, verdict, f"{probe} {joined(counts)}.", details)]
 
     def figures(self) -> dict[str, Maps | Charts]:
-        maps = {"Outcome": "outcome"}
-        if ranking := next((name for name in ("auroc", "spearman") if name in self.columns), ""):
-            maps[self.columns[ranking].measure.title] = ranking
-        outcomes: dict[str, Maps | Charts] = {"outcomes": Maps(" beside ".join(maps), maps)}
-        return outcomes | super().figures() | prediction_figures(self.result, self.opening_cell)
+        own = super().figures() | prediction_figures(self.result, self.opening_cell)
+        return {"outcomes": self.outcomes(), **own}
+
+    def outcomes(self, measure: str | None = None) -> Maps:
+        """The outcomes beside a measure, which has a map for each numeric target."""
+        measure = choose("measure", measure or self._measures[0], self._measures)
+        own = [(c.measure.title, n) for n, c in self.columns.items() if c.values.name == measure]
+        maps = dict([("Outcome", "outcome"), *own[:_MOST_TARGETS]])
+        return Maps(f"Outcome beside {own[0][0]}", maps)
 
     def method(self) -> str:
         source = self.result.attrs.get("fitted_on")
@@ -61,12 +61,15 @@ class TransferSummary(Summary):
         outcomes = self.result.outcome
         return self._clearest(next(name for name in OUTCOME.categories if name in outcomes))
 
+    @property
+    def _measures(self) -> list[str]:
+        """The first says best how a probe ranks the examples."""
+        return [name for name in _MEASURES if name in self.result]
+
     def _clearest(self, outcome: str) -> Cell:
         result, cells = self.result, self.result.outcome == outcome
         if outcome in ("miscalibrated", "reverses"):
-            ranking = next(
-                (result[n] for n in ("auroc", "spearman") if n in result), scores(result)
-            )
+            ranking = result[self._measures[0]]
             ranking = ranking.mean(set(ranking.dims) - set(cells.dims))
             ranking = (-ranking if outcome == "reverses" else ranking).where(cells)
             cells = ranking == ranking.max()
@@ -79,11 +82,6 @@ class LayerMatrixSummary(TransferSummary):
         "Outcomes allow for the whole matrix. An example that a probe was fitted on, or that "
         "shares a group with one, is scored out of fold."
     )
-
-    def figures(self) -> dict[str, Maps | Charts]:
-        outcomes = super().figures()["outcomes"]
-        assert isinstance(outcomes, Maps)
-        return {"matrix": Matrix(outcomes.title, outcomes.columns)}
 
     def method(self) -> str:
         return " · ".join([Summary.method(self), self.result.attrs["cell"]])
