@@ -23,9 +23,7 @@ def template(name: str) -> jinja2.Template:
 
 
 def _inline(name: str) -> Markup:
-    return Markup(
-        (resources.files("mechprobe.pages") / "assets" / name).read_text(encoding="utf-8")
-    )
+    return Markup(resources.files("mechprobe.pages").joinpath("assets", name).read_text("utf-8"))
 
 
 @cache

@@ -181,26 +181,26 @@ def _together(summaries: Sequence[Summary], over_tasks: bool) -> Figure:
     """The curves of several results. What they all share goes in the heading."""
 
     def traits(summary: Summary) -> list[str]:
-        about, (task, _) = summary.result.attrs, summary.headings()
-        same_model = [s for s in summaries if s.result.attrs.get("model") == about.get("model")]
-        revised = len({s.result.attrs.get("model_revision") for s in same_model}) > 1
+        about, (task, setting) = summary.result.attrs, summary.headings()
         revision = about.get("revision") or about.get("model_revision", "")[:8]
-        model = about.get("model", "") + (f"@{revision}" if revised else "")
-        edits = about.get("comparison") or " + ".join(edit_names(summary.result)) or "intact"
-        method = summary.method() or f"{about.get('protocol')} protocol"
-        return ["" if over_tasks else task, model, edits, method, *summary.extras()[:1]]
+        own = [*setting.split(" · "), *summary.extras(), f"revision {revision}" if revised else ""]
+        return list(filter(None, own if over_tasks else [task, *own]))
 
+    models = {(s.subject()[0], s.result.attrs.get("model_revision")) for s in summaries}
+    revised = len(models) > len(dict(models))
     every = list(map(traits, summaries))
     common = [trait for trait in every[0] if all(trait in own for own in every)]
     charts: dict[str, tuple[Chart, dict[str, list[Series]]]] = {}
     for number, (summary, own) in enumerate(zip(summaries, every, strict=True), 1):
         name = [trait for trait in own if trait not in common]
         name += [f"result {number}"] if every.count(own) > 1 and not over_tasks else []
+        if not name and len(set(map(tuple, every))) > 1:
+            name = ["intact" if any(edit_names(s.result) for s in summaries) else "plain"]
         for chart in Summary.curves(summary).panels:
             assert isinstance(chart, Chart)
             lines = charts.setdefault(chart.title, (chart, {}))[1]
             for series in chart.series:
-                words = name + [series.name] if len(chart.series) > 1 or not name else name
+                words = [*name, series.name] if len(chart.series) > 1 or not name else name
                 lines.setdefault(", ".join(words), []).append(series)
     names = list(dict.fromkeys(name for _, lines in charts.values() for name in lines))
     ceilings = {summary.score.maximum for summary in summaries}
@@ -215,7 +215,7 @@ def _together(summaries: Sequence[Summary], over_tasks: bool) -> Figure:
     tasks = list(dict.fromkeys(summary.headings()[0] for summary in summaries))
     title = tasks[0] if len(tasks) == 1 else plural(len(tasks), "task")
     note = "Bands are 95% intervals across the tasks." if over_tasks and len(tasks) > 1 else ""
-    setting = " · ".join(trait for trait in common if trait not in ("", "intact", title))
+    setting = " · ".join(trait for trait in common if trait != title)
     return draw_charts(Charts("", note, panels, summaries[0].sites_compare), [title, setting])
 
 

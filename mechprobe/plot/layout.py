@@ -10,7 +10,6 @@ from matplotlib import colormaps
 from matplotlib.colors import Colormap, ListedColormap, to_rgba
 from numpy.typing import ArrayLike
 
-from mechprobe.analyses.probing.summary import BEYOND
 from mechprobe.locations.sites import site_axis, site_title
 from mechprobe.results.cells import ranked, step_titles
 from mechprobe.results.measures import Measure
@@ -145,13 +144,6 @@ def panels_of(result: xr.Dataset) -> tuple[list[Panel], Across]:
         return panels, Across(axis_title(result, across), steps.tolist(), [])
     places = list(range(len(steps)))
     return panels, Across(axis_title(result, across), places, _step_names(result, across))
-
-
-def control_title(control: str) -> str:
-    """A control in words."""
-    if control in BEYOND:
-        return f"bits beyond {BEYOND[control]}"
-    return f"control: {control.replace('_', ' ')}"
 
 
 def _step_names(result: xr.Dataset, axis: str) -> list[str]:

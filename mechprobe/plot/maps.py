@@ -12,20 +12,13 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from mechprobe.analyses.probing.summary import BEYOND, control_title
 from mechprobe.analyses.summaries import summary_of
 from mechprobe.analyses.transfer.summary import TransferSummary
 from mechprobe.arguments import choose
 from mechprobe.errors import MechprobeError
 from mechprobe.plot.canvas import add_note, drawable, literal, new_figure, tick_layers
-from mechprobe.plot.layout import (
-    ROLE_COLOURS,
-    Across,
-    Map,
-    Panel,
-    control_title,
-    maps_of,
-    panels_of,
-)
+from mechprobe.plot.layout import ROLE_COLOURS, Across, Map, Panel, maps_of, panels_of
 from mechprobe.results.cells import strength
 from mechprobe.results.reading import control_map, scores
 from mechprobe.summaries.figures import Maps
@@ -66,7 +59,7 @@ def heatmap(
         maps, headings, caveat = maps_of(summary), summary.headings(), summary.caveat
     else:
         maps, caveat = maps_of(Summary(control_map(result, control)), result), ""
-        headings = summary.headings("calibrated" if control.startswith("beyond_") else "")
+        headings = summary.headings("calibrated" if control in BEYOND else "")
         headings[1] += f" · {control_title(control)}"
     if name.endswith("share") and name in result and name not in maps:
         prefix = name.removesuffix("share")  # The caveat says why there are no shares.
@@ -173,10 +166,8 @@ def _draw(panel: Axes, shown: Map, part: Panel, steps: Across, size: tuple[float
     first, last, scale = layers.min(), layers.max(), shown.scale
     image = np.full((len(part.rows), last - first + 1), np.nan)
     image[:, layers - first] = shown.values[part.cells]
-    norm, extent = (
-        Normalize(scale.low, scale.high),
-        (first - 0.5, last + 0.5, len(image) - 0.5, -0.5),
-    )
+    norm = Normalize(scale.low, scale.high)
+    extent = (first - 0.5, last + 0.5, len(image) - 0.5, -0.5)
     panel.imshow(image, scale.colours, norm, aspect="auto", interpolation="none", extent=extent)
     if np.isnan(image).any():
         panel.patch.set(hatch="//////", edgecolor="#d0d0d0")

@@ -13,7 +13,7 @@ import xarray as xr
 
 from mechprobe.errors import MechprobeError
 from mechprobe.pages.templates import template
-from mechprobe.reports.names import make_distinct, mark_superseded
+from mechprobe.reports.content import make_distinct, mark_superseded
 from mechprobe.reports.parts import Part, make_part, part_lines, part_record, parts_in, stamp_of
 from mechprobe.results.store import DIFFERENCE_FILE, RESULT_FILE, load_result
 from mechprobe.storage.files import PathLike, atomic_path
@@ -65,7 +65,8 @@ def report_folder(folder: PathLike, current: Iterable[PathLike] = ()) -> Path:
     names the folders of runs that were just asked for, which count as the latest though reused.
     """
     root = Path(folder).expanduser()
-    files = [file for run in [root, *sorted(root.glob("*/"))] for file in _result_files(run)]
+    runs = [root, *sorted(root.glob("*/"))]
+    files = [f for run in runs for name in (RESULT_FILE, DIFFERENCE_FILE) for f in run.glob(name)]
     if not files:
         raise MechprobeError(
             f"{root} holds no {RESULT_FILE}, nor does any folder in it. "
@@ -96,10 +97,6 @@ def _checked(page: Path) -> Path:
     if page.is_dir():
         raise MechprobeError(f"{page} is a folder. Name a file, such as {page / REPORT_FILE}.")
     return page
-
-
-def _result_files(run: Path) -> list[Path]:
-    return [*run.glob(RESULT_FILE), *run.glob(DIFFERENCE_FILE)]
 
 
 def _write(draft: Path, parts: Sequence[Part], spool: IO[bytes], problems: list[str]) -> None:

@@ -1,8 +1,9 @@
-"""The words of a run on the page. They can be read with scripts turned off."""
+"""The words of each run on the page, which tell it from the others. They need no scripts."""
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import xarray as xr
@@ -21,9 +22,10 @@ _SETTINGS = (
     *("erasure", "format_version"),
 )
 _LOWEST = 10
+_Text = dict[str, Any]
 
 
-def run_text(summary: Summary) -> dict[str, Any]:
+def run_text(summary: Summary) -> _Text:
     """What the page's template says of a result, as plain data that can be stored as JSON."""
     result, answers, details = summary.result, summary.answers, summary.details
     sides, (title, setting) = attribute(result, "sides") or [result.attrs], summary.headings()
@@ -40,9 +42,7 @@ def run_text(summary: Summary) -> dict[str, Any]:
         "superseded": False,
         "size": _size(result),
         "difference": is_difference(result),
-        "answers": [
-            {"question": a.question, "verdict": a.verdict, "text": a.text} for a in answers
-        ],
+        "answers": list(map(vars, answers)),
         "terms": terms,
         "score": summary.score_line(),
         "details": details,
@@ -52,6 +52,35 @@ def run_text(summary: Summary) -> dict[str, Any]:
         "prompt": sides[0].get("prompt", ""),
         "recipes": [_recipe(side) for side in sides],
     }
+
+
+def mark_superseded(runs: Sequence[_Text], recency: Sequence[float]) -> None:
+    """Mark each run whose task has other examples in a more recent run of the same name."""
+    for alike in _grouped(runs, lambda run: (run["title"], run["setting"], *run["traits"])):
+        latest = runs[max(alike, key=recency.__getitem__)]
+        for index in alike:
+            runs[index]["superseded"] = runs[index]["digest"] != latest["digest"]
+
+
+def make_distinct(runs: Sequence[_Text]) -> None:
+    """Add to like names what differs between their runs, and give every run its own id."""
+    for alike in _grouped(runs, lambda run: (run["title"], run["setting"], run["superseded"])):
+        for traits in zip(*(runs[index]["traits"] for index in alike), strict=True):
+            for index, trait in zip(alike, traits, strict=True):
+                if trait and len(set(traits)) > 1:
+                    runs[index]["setting"] += f" \N{MIDDLE DOT} {trait}"
+    seen: Counter[str] = Counter()
+    for run in runs:
+        seen[run["id"]] += 1
+        if seen[run["id"]] > 1:
+            run["id"] += f"-{seen[run['id']]}"
+
+
+def _grouped(runs: Sequence[_Text], key: Callable[[_Text], Hashable]) -> list[list[int]]:
+    groups = defaultdict(list)
+    for index, run in enumerate(runs):
+        groups[key(run)].append(index)
+    return list(groups.values())
 
 
 def _identity(result: xr.Dataset) -> str:

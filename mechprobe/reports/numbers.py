@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from matplotlib.colors import to_hex
 
+from mechprobe.analyses.probing.summary import control_title
 from mechprobe.pages.packing import pack
-from mechprobe.plot.layout import ROLE_COLOURS, Map, control_title, maps_of, panels_of
+from mechprobe.plot.layout import ROLE_COLOURS, Map, maps_of, panels_of
 from mechprobe.results.cells import last_index, spoken_order, step_titles
 from mechprobe.results.reading import cell_axes, control_map, controls
 from mechprobe.summaries.figures import Chart, Charts, Maps, Scatter

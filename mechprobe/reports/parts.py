@@ -45,10 +45,8 @@ class Part:
 def make_part(result: xr.Dataset, spool: IO[bytes]) -> Part:
     """Do a run's share of the work."""
     summary = summary_of(result)
-    numbers, attention = (
-        script_json(run_numbers(summary)),
-        script_json(pack_attention(summary.result)),
-    )
+    numbers = script_json(run_numbers(summary))
+    attention = script_json(pack_attention(summary.result))
     offset = _append(spool, numbers.encode(), attention.encode())
     return Part(run_text(summary), len(attention), len(numbers), offset)
 

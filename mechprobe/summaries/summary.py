@@ -10,15 +10,7 @@ import xarray as xr
 from mechprobe.probes.protocols import PROTOCOLS, RETIRED
 from mechprobe.results.cells import Cell, ranked
 from mechprobe.results.measures import Measure
-from mechprobe.results.reading import (
-    Column,
-    cell_axes,
-    columns,
-    edit_names,
-    is_tested,
-    passing,
-    score_of,
-)
+from mechprobe.results.reading import Column, columns, edit_names, is_tested, passing, score_of
 from mechprobe.results.schema import SIGNIFICANCE_LEVEL, attribute
 from mechprobe.results.store import cell_table
 from mechprobe.storage.formats import CELLS, Format
@@ -87,7 +79,7 @@ class Summary:
 
     def figures(self) -> dict[str, Maps | Charts]:
         """By the name of its file, each figure. The report opens on the first maps."""
-        if len(cell_axes(self.result)) == 1:
+        if self.result.low.ndim == 1:
             return {"curves": self.curves()}
         return {"heatmap": Maps(self.score.label, {"": self.score.name})}
 

@@ -9,7 +9,7 @@ from mechprobe.results.reading import is_tested
 from mechprobe.results.schema import attribute
 from mechprobe.storage.formats import REPLIES, Format
 from mechprobe.summaries.figures import PALETTE, Chart, Charts, Maps, Series, colour, series_of
-from mechprobe.summaries.phrases import TEST, amount, estimate, interval
+from mechprobe.summaries.phrases import TEST, estimate, interval
 from mechprobe.summaries.summary import NOT_SHOWN, UNCLEAR, YES, Answer, Summary
 from mechprobe.text import plural, visible
 
@@ -25,8 +25,7 @@ class AccuracySummary(Summary):
     analysis = "accuracy"
 
     def ask(self) -> list[Answer]:
-        result, overall = self.result, self.result.isel(subset=0)
-        lines = []
+        overall, lines = self.result.isel(subset=0), []
         for name, (measure, _, inference) in self.columns.items():
             if inference or name == "examples" or overall[name].isnull():
                 continue
@@ -34,22 +33,16 @@ class AccuracySummary(Summary):
             low, high = (float(overall[f"{measure.interval}{end}"]) for end in ("low", "high"))
             within = f" ({interval(low, high, form)})" if pd.notna(low) else ""
             lines.append(f"{measure.label}: {float(overall[name]):{form}}{within}.")
-        text, details = (
-            f"{lines[0]} That is of {plural(int(overall.examples), 'example')}.",
-            lines[1:],
-        )
         if count := int(self.replies["hedges"].sum()):
-            details.append(f"{count} of the replies that give the answer name another one too.")
-        return [Answer("Does the model answer?", "", text, details)]
+            lines.append(f"{count} of the replies that give the answer name another one too.")
+        text = f"{lines[0]} That is of {plural(int(overall.examples), 'example')}."
+        return [Answer("Does the model answer?", "", text, lines[1:])]
 
     def figures(self) -> dict[str, Maps | Charts]:
         result = self.result
-        shares = [
-            (name, measure.title)
-            for name, (measure, values, inference) in self.columns.items()
-            if measure.percent and not inference and values.notnull().any()
-        ]
-        series = [series_of(result, *share, colour(index)) for index, share in enumerate(shares)]
+        shares = [c.measure for c in self.columns.values() if c.values.notnull().any()]
+        shares = [measure for measure in shares if measure.percent]
+        series = [series_of(result, m.name, m.title, colour(i)) for i, m in enumerate(shares)]
         names = [visible(name) for name in result.subset.values.tolist()]
         chart = Chart("Greedy replies", "Label", "Share of examples", series, 1, names=names)
         return {"accuracy": Charts("By label", "Bars are 95% intervals.", [chart])}
@@ -93,15 +86,12 @@ class DoseSummary(Summary):
         at, metric = result.sel(best.where), self.score.title.removeprefix("Change in ")
         text = f"At {best}, the {metric} moves by {estimate(result, best)}."
         details = [f"The other tokens' divergence there is {float(at.kl):.2g} nats."]
-        verdict = YES
+        verdict = YES if is_tested(result) else ""
         if result.sizes["random"]:
             random = float(abs(at[f"random_{self.score.name}"]).max())
-            size = amount(result, random).lstrip("+")
-            text += f" Random vectors of equal norm move it by at most {size}."
-            verdict = YES if abs(best.value) > random else UNCLEAR
-        if not is_tested(result):
-            verdict = ""
-        elif not best.passes:
+            text += f" Random vectors of equal norm move it by up to {random:.2g}."
+            verdict = verdict and (YES if abs(best.value) > random else UNCLEAR)
+        if self.could_be_chance(best):
             verdict, text = NOT_SHOWN, f"No strength passes {TEST}. {text}"
         return [Answer(question, verdict, text, details)]
 

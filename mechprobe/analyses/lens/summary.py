@@ -45,9 +45,7 @@ def _course(line: xr.Dataset) -> str:
     if "rank" in line:
         text += f" There the answer's median rank is {float(line['rank'].values.flat[-1]):,g}."
     for side, sign in (("The answer leads its rival", 1), ("The rival leads the answer", -1)):
-        if (
-            score.name == "logit_diff"
-            and (leads := passing(line) & (sign * scores(line) > 0)).any()
-        ):
+        leads = passing(line) & (sign * scores(line) > 0)
+        if score.name == "logit_diff" and leads.any():
             text += f" {side} in {layers_of(leads)}."
     return text

@@ -82,7 +82,7 @@ class PatchSummary(Summary):
     def leading(self) -> list[Cell]:
         """The used components with the largest shares, or else where the stream first has half.
 
-        The stream's share reaches 100% at the last layer and token in any model, which tells nothing.
+        In any model the stream's share is 100% at the last layer and token, which tells nothing.
         """
         result, used, size = self.result, self.used, abs(self.result.share)
         if (components := used & ~result.site.isin(STREAMS)).any():
@@ -102,16 +102,15 @@ class PatchSummary(Summary):
 
     def _shares(self, cells: list[Cell]) -> str:
         """Cells with their shares. The position is left out where all used cells have the same."""
-        several = along(self.used, "position").sum() > 1
-        named = []
+        several, named = along(self.used, "position").sum() > 1, []
         for cell in cells:
             place = f" at {cell.words['position']}" if several else ""
-            share = f"{float(self.result.share.sel(cell.where)):z.0%}"
-            named.append(f"{cell.component}{place} ({share if named else f'a share of {share}'})")
+            share = f"{'' if named else 'a share of '}{self.result.share.sel(cell.where):z.0%}"
+            named.append(f"{cell.component}{place} ({share})")
         return joined(named)
 
     def _streams(self) -> list[str]:
-        """Where the residual stream carries the answer, at the positions with the largest shares."""
+        """Where the stream carries the answer, at the positions with the largest shares."""
         result, lines = self.result, []
         for site in (site for site in result.site.values.tolist() if site in STREAMS):
             here = self.used & (result.site == site)

@@ -134,6 +134,11 @@ class ProbeSummary(Summary):
         return lines
 
 
+def control_title(name: str) -> str:
+    """A control in words."""
+    return f"bits beyond {BEYOND[name]}" if name in BEYOND else f"control: {name.replace('_', ' ')}"
+
+
 def prediction_figures(result: xr.Dataset, cell: Cell) -> dict[str, Charts]:
     """Predicted against true for each numeric target; for two, also each against the other."""
     if not ("predicted" in result and "truth" in result.coords and "r2" in result):
