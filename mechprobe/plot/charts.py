@@ -27,7 +27,15 @@ from mechprobe.plot.canvas import (
 )
 from mechprobe.results.cells import narrow, ranked
 from mechprobe.results.reading import edit_names
-from mechprobe.summaries.figures import Chart, Charts, Scatter, Series, colour
+from mechprobe.summaries.figures import (
+    Chart,
+    Charts,
+    Scatter,
+    Series,
+    colour,
+    curve_axis,
+    score_charts,
+)
 from mechprobe.summaries.summary import Summary
 from mechprobe.text import plural
 
@@ -179,25 +187,14 @@ def _named(result: xr.Dataset, name: str, refusal: str) -> Figure:
 
 def _together(summaries: Sequence[Summary], over_tasks: bool) -> Figure:
     """The curves of several results. What they all share goes in the heading."""
-
-    def traits(summary: Summary) -> list[str]:
-        about, (task, setting) = summary.result.attrs, summary.headings()
-        revision = about.get("revision") or about.get("model_revision", "")[:8]
-        own = [*setting.split(" · "), *summary.extras(), f"revision {revision}" if revised else ""]
-        return list(filter(None, own if over_tasks else [task, *own]))
-
     models = {(s.subject()[0], s.result.attrs.get("model_revision")) for s in summaries}
-    revised = len(models) > len(dict(models))
-    every = list(map(traits, summaries))
+    every = [_traits(summary, revised=len(models) > len(dict(models))) for summary in summaries]
     common = [trait for trait in every[0] if all(trait in own for own in every)]
     charts: dict[str, tuple[Chart, dict[str, list[Series]]]] = {}
-    for number, (summary, own) in enumerate(zip(summaries, every, strict=True), 1):
-        name = [trait for trait in own if trait not in common]
-        name += [f"result {number}"] if every.count(own) > 1 and not over_tasks else []
-        if not name and len(set(map(tuple, every))) > 1:
-            name = ["intact" if any(edit_names(s.result) for s in summaries) else "plain"]
-        for chart in Summary.curves(summary).panels:
-            assert isinstance(chart, Chart)
+    for index, (summary, own) in enumerate(zip(summaries, every, strict=True)):
+        name = [trait for trait in own[over_tasks:] if trait not in common]
+        name += [f"result {every[: index + 1].count(own)}"] if every.count(own) > 1 else []
+        for chart in score_charts(_with_shared_names(summary, summaries), summary.score.label):
             lines = charts.setdefault(chart.title, (chart, {}))[1]
             for series in chart.series:
                 words = [*name, series.name] if len(chart.series) > 1 or not name else name
@@ -212,11 +209,29 @@ def _together(summaries: Sequence[Summary], over_tasks: bool) -> Figure:
         )
         for chart, lines in charts.values()
     ]
-    tasks = list(dict.fromkeys(summary.headings()[0] for summary in summaries))
+    tasks = list(dict.fromkeys(own[0] for own in every))
     title = tasks[0] if len(tasks) == 1 else plural(len(tasks), "task")
     note = "Bands are 95% intervals across the tasks." if over_tasks and len(tasks) > 1 else ""
-    setting = " · ".join(trait for trait in common if trait != title)
+    setting = " · ".join(trait for trait in common if trait not in (title, "intact"))
     return draw_charts(Charts("", note, panels, summaries[0].sites_compare), [title, setting])
+
+
+def _traits(summary: Summary, revised: bool) -> list[str]:
+    """The task, and then all else that could set a result apart."""
+    about, (task, setting) = summary.result.attrs, summary.headings()
+    revision = about.get("revision") or about.get("model_revision", "").split(":")[-1][:8]
+    more = [f"revision {revision}"] * revised + ["intact"] * (not edit_names(summary.result))
+    return [task, *setting.split(" · "), *summary.extras(), *more]
+
+
+def _with_shared_names(summary: Summary, summaries: Sequence[Summary]) -> xr.Dataset:
+    """Where the curves run along names, such as labels, only those that all results have."""
+    steps = summary.result[axis := curve_axis(summary.result)].values
+    if steps.dtype.kind in "fiu":
+        return summary.result
+    if not (shared := set.intersection(*(set(s.result[axis].values) for s in summaries))):
+        raise MechprobeError(f"The results share no step of {axis}. Draw each alone.")
+    return summary.result.sel({axis: sorted(shared)})
 
 
 def _mean(same: Sequence[Series], name: str, colour: str) -> Series:

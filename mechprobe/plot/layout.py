@@ -97,9 +97,8 @@ def scale_of(measure: Measure, values: ArrayLike) -> Scale:
     lowest, highest = float(finite.min(initial=0)), float(finite.max(initial=0))
     if measure.two_sided:
         reach = max(-lowest, highest, (measure.maximum or 0) / 10 or measure.least) or 1
-        return Scale(
-            centre - reach, centre + reach, colormaps["RdBu"], measure.label, measure.percent
-        )
+        low, high = centre - reach, centre + reach
+        return Scale(low, high, colormaps["RdBu"], measure.label, measure.percent)
     if (high := measure.maximum or max(highest, measure.least)) <= 0:
         return Scale(lowest or -1, 0, colormaps["YlGnBu"], measure.label)
     # Values below zero turn grey, down to at most minus `high`.
@@ -139,11 +138,10 @@ def panels_of(result: xr.Dataset) -> tuple[list[Panel], Across]:
         Panel(" at ".join(words), title, rows, roles, own[kept])
         for words, own in zip(itertools.product(*names), grid, strict=True)
     ]
-    steps = result[across].values
+    title = axis_title(result, across)
     if across.endswith("layer"):
-        return panels, Across(axis_title(result, across), steps.tolist(), [])
-    places = list(range(len(steps)))
-    return panels, Across(axis_title(result, across), places, _step_names(result, across))
+        return panels, Across(title, result[across].values.tolist(), [])
+    return panels, Across(title, list(range(result.sizes[across])), _step_names(result, across))
 
 
 def _step_names(result: xr.Dataset, axis: str) -> list[str]:

@@ -104,13 +104,17 @@ def series_of(result: xr.Dataset, variable: str, name: str, colour: str) -> Seri
     return Series(name, colour, x[order], np.asarray(mean), low, high)
 
 
+def curve_axis(result: xr.Dataset) -> str:
+    """What curves run along: the layers, or else the first axis."""
+    return "layer" if "layer" in cell_axes(result) else cell_axes(result)[0]
+
+
 def score_charts(result: xr.Dataset, label: str) -> list[Chart]:
-    """The score by layer, or else along the first axis: a chart per site, a curve per position.
+    """The score's curves: a chart per site, a curve per position.
 
     Along any other axis, such as heads, each point is the strongest step's.
     """
-    axes, score = cell_axes(result), score_of(result)
-    across = "layer" if "layer" in axes else axes[0]
+    axes, across, score = cell_axes(result), curve_axis(result), score_of(result)
     others = [axis for axis in axes if axis not in (across, "site", "position")]
     groups = _position_curves(result) if "position" in axes else {score.title: []}
 

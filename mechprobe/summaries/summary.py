@@ -19,7 +19,7 @@ from mechprobe.summaries.phrases import TEST, amount, count_passing, estimate, r
 from mechprobe.summaries.terms import terms_in
 
 YES, UNCLEAR, NOT_SHOWN, NOT_TESTED = "Yes", "Unclear", "Not shown", "Not tested"
-HELD, USED, MORE = "Is it held?", "Is it used?", "Is it more than the text?"
+USED = "Is it used?"
 
 
 @dataclass(frozen=True)
@@ -72,8 +72,7 @@ class Summary:
         if not is_tested(result):
             return [Answer(question, "", f"{found} The cells were not tested against chance.")]
         if not best.passes:
-            chance = f"{found} That could be chance."
-            return [Answer(question, NOT_SHOWN, f"No cell passes {TEST}.", [chance])]
+            return [Answer(question, NOT_SHOWN, f"{found} That could be chance.")]
         details = [f"{count_passing(result)} {TEST}, in {region(result, passing(result))}."]
         return [Answer(question, "", found, details)]
 
@@ -120,14 +119,14 @@ class Summary:
         return columns(self.result)
 
     @cached_property
-    def opening_cell(self) -> Cell:
-        """The cell that the first answer is about."""
+    def leading_cell(self) -> Cell:
+        """The cell whose score stands for the run."""
         return ranked(self.result, 1)[0]
 
     @property
-    def leading_cell(self) -> Cell:
-        """The cell whose score stands for the run."""
-        return self.opening_cell
+    def opening_cell(self) -> Cell:
+        """The cell that the first answer is about."""
+        return self.leading_cell
 
     @property
     def caveat(self) -> str:

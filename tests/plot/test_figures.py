@@ -1,11 +1,13 @@
 import io
 from dataclasses import fields, replace
 from itertools import pairwise
+from types import SimpleNamespace
 
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import torch
+from scipy.stats import ttest_1samp
 from sklearn.decomposition import PCA
 
 import mechprobe as mp
@@ -261,3 +263,39 @@ def test_a_character_finds_a_fallback_font_or_is_spelt_out():
 def test_what_is_missing_is_named(call, message):
     with pytest.raises(mp.MechprobeError, match=message):
         call(make_result())
+
+
+def test_curves_name_several_results_by_what_sets_them_apart():
+    last = {"sites": ["mlp_out"], "tokens": [":"], "roles": ["cue"]}
+    results = {
+        "tiny, revision ab": make_result(model_revision="sha256:ab", **last),
+        "tiny, revision ac": make_result(model_revision="sha256:ac", peak=0.5, **last),
+        "deep, revision 1": make_result(model="deep", model_revision="1", layers=range(6), **last),
+    }
+    figure = mp.plot.curves(list(results.values()))
+    assert figure.get_suptitle() == "vault\ncalibrated protocol"
+    for name, result in results.items():
+        np.testing.assert_array_equal(lines(figure.axes[0])[name], result.bits[0, :, 0])
+
+
+def test_a_sweeps_curves_average_its_tasks_but_never_two_runs_of_one():
+    last = {"sites": ["mlp_out"], "tokens": [":"], "roles": ["cue"]}
+    results = [
+        make_result(task=t, peak=peak, **last) for t, peak in zip("abc", (0, 1, 3), strict=True)
+    ]
+    sweep = SimpleNamespace(runs=[], results=lambda: results)
+    panel, bits = mp.plot.curves(sweep).axes[0], np.array([r.bits[0, :, 0] for r in results])
+    np.testing.assert_allclose(panel.lines[0].get_ydata(), bits.mean(0))
+    band = panel.collections[0].get_paths()[0].vertices
+    expected = ttest_1samp(bits[:, 2], 0).confidence_interval()
+    np.testing.assert_allclose(np.unique(band[band[:, 0] == 2, 1]), expected)
+    results[1:] = [make_result(task="a", **last)]
+    assert {"result 1", "result 2"} <= set(lines(mp.plot.curves(sweep).axes[0]))
+
+
+def test_a_small_matrix_has_each_cells_number_beside_its_outcome():
+    x = np.random.default_rng(0).normal(size=(40, 3, 4))
+    matrix = mp.transfer_by_layer(mp.as_activations(x, np.where(x[:, 0, 0] > 0, "a", "b").tolist()))
+    outcomes, numbers = mp.plot.transfer_matrix(matrix).axes[:2]
+    assert outcomes.get_title() == "Outcome"
+    assert [t.get_text() for t in numbers.texts] == [f"{v:.2f}" for v in matrix.auroc.values.flat]

@@ -60,7 +60,7 @@ class AccuracySummary(Summary):
         return "accuracy, closed book" if self.result.attrs.get("closed_book") else "accuracy"
 
     @cached_property
-    def opening_cell(self) -> Cell:
+    def leading_cell(self) -> Cell:
         return ranked(self.result.isel(subset=[0]), 1)[0]
 
     @cached_property

@@ -29,19 +29,16 @@ class DifferenceSummary(Summary):
                 f"{region(result, edited)}. The largest change there is "
                 f"{self._change(ranked(result, 1, among=edited)[0])}."
             )
+        change = f"{best}: {self._change(best)}."
         if not best.passes:
-            text = (
-                f"No {'such ' if downstream else ''}cell passes {TEST}. The maps may still differ."
-            )
-            chance = f"The largest estimate, at {best}, could be chance: {self._change(best)}."
-            return [Answer(question, NOT_SHOWN, text, [chance, *details])]
+            text = "None is shown, but the maps may still differ. The largest could be chance, at"
+            return [Answer(question, NOT_SHOWN, f"{text} {change}", details)]
         higher, lower = (int((passes & (sign * scores(result) > 0)).sum()) for sign in (1, -1))
         details.append(
-            f"The differences that pass lie in {region(result, passes)}: {higher:,} above zero and "
+            f"Differences pass {TEST} in {region(result, passes)}: {higher:,} above zero and "
             f"{lower:,} below. The largest of many tends to read large."
         )
-        text = f"The maps differ most at {best}: {self._change(best)}."
-        return [Answer(question, YES, text, details)]
+        return [Answer(question, YES, f"The maps differ most at {change}", details)]
 
     def subject(self) -> list[str]:
         return [" minus ".join(self.sides)]
@@ -75,7 +72,7 @@ class DifferenceSummary(Summary):
         return found
 
     @cached_property
-    def opening_cell(self) -> Cell:
+    def leading_cell(self) -> Cell:
         return ranked(self.result, 1, among=None if self.edited.all() else ~self.edited)[0]
 
     @cached_property

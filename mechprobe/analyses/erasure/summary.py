@@ -89,11 +89,9 @@ def _ceiling(result: xr.Dataset) -> list[str]:
     stuck = result.erased_layer.values[intact - result.effect.values >= floor].tolist()
     if intact < floor or not stuck:
         return []
-    where = f" at {'layer' if len(stuck) == 1 else 'layers'} {format_indices(stuck)}"
     return [
-        f"The measure sat at its ceiling{where if len(stuck) < result.effect.size else ''}: the "
-        f"right answer's probability, {2**intact:.1%} intact, stays above {_CEILING:.0%}, so a "
-        "loss of confidence would hardly show."
+        f"The measure sat at its ceiling at layers {format_indices(stuck)}: the right answer's "
+        f"probability, {2**intact:.1%} intact, stays above {_CEILING:.0%}, so harm hardly shows."
     ]
 
 

@@ -93,7 +93,7 @@ class PatchSummary(Summary):
         return ranked(result, 1, among=half & (result.layer == result.layer.where(half).min()))
 
     @cached_property
-    def opening_cell(self) -> Cell:
+    def leading_cell(self) -> Cell:
         return (self.leading or ranked(self.result, 1))[0]
 
     @property

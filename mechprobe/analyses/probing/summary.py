@@ -14,19 +14,10 @@ from mechprobe.results.reading import Column, columns, control_map, controls, pa
 from mechprobe.results.schema import attribute
 from mechprobe.summaries.figures import Charts, Maps, Scatter
 from mechprobe.summaries.phrases import TEST, along, count_passing, estimate, fit, interval, region
-from mechprobe.summaries.summary import (
-    HELD,
-    MORE,
-    NOT_SHOWN,
-    NOT_TESTED,
-    UNCLEAR,
-    USED,
-    YES,
-    Answer,
-    Summary,
-)
+from mechprobe.summaries.summary import NOT_SHOWN, NOT_TESTED, UNCLEAR, USED, YES, Answer, Summary
 from mechprobe.text import plural, visible
 
+HELD, MORE = "Is it held?", "Is it more than the text?"
 _BASELINES = {"bag_of_tokens": "a bag of tokens", "prompt_length": "the prompt's length"}
 BEYOND = {"beyond_tokens": "the bag of tokens", "beyond_baselines": "the baselines"}
 # From this many cells that tie, the answer names their region and no winner.
@@ -92,9 +83,8 @@ class ProbeSummary(Summary):
         """The summary of the patching that was done beside the probes, if any was."""
         if "patch_share" not in self.result:
             return None
-        score = next(
-            c.measure for c in columns(self.result).values() if c.measure.interval == "patch_"
-        )
+        measures = (column.measure for column in columns(self.result).values())
+        score = next(measure for measure in measures if measure.interval == "patch_")
         score = replace(score, name=score.name.removeprefix("patch_"))
         return PatchSummary(part(self.result, "patch_", score))
 
@@ -111,10 +101,6 @@ class ProbeSummary(Summary):
             return self.leading_cell
         where = self.patching.opening_cell.where
         return ranked(self.result.sel({axis: [at] for axis, at in where.items()}), 1)[0]
-
-    @cached_property
-    def leading_cell(self) -> Cell:
-        return ranked(self.result, 1)[0]
 
     def _verdicts(self) -> list[str]:
         result = self.result

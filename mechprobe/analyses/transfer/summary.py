@@ -57,7 +57,7 @@ class TransferSummary(Summary):
         return False  # A reversal is a finding too, and its bits never pass.
 
     @cached_property
-    def opening_cell(self) -> Cell:
+    def leading_cell(self) -> Cell:
         outcomes = self.result.outcome
         return self._clearest(next(name for name in OUTCOME.categories if name in outcomes))
 
