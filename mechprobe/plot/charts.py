@@ -109,9 +109,7 @@ def dose_response(curve: xr.Dataset) -> Figure:
         some = task.select(range(6))
         mp.plot.dose_response(mp.dose_response(model, some, steer, answer="yes", rival="no"))
     """
-    return _named(
-        curve, "doses", "This is no dose-response curve. Give what dose_response returns."
-    )
+    return _named(curve, "doses", "This is no curve of doses. Give what dose_response returns.")
 
 
 def predictions(

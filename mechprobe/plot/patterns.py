@@ -29,10 +29,8 @@ class AttentionView:
 
     def _repr_html_(self) -> str:
         # A frame keeps the view's styles and ids apart from the notebook's, and from other views'.
-        style = "width:100%;height:640px;border:0"
-        return (
-            f'<iframe title="Attention" style="{style}" srcdoc="{html.escape(self.page)}"></iframe>'
-        )
+        style, page = "width:100%;height:640px;border:0", html.escape(self.page)
+        return f'<iframe title="Attention" style="{style}" srcdoc="{page}"></iframe>'
 
 
 def attention(

@@ -87,12 +87,9 @@ def along(chosen: xr.DataArray, axis: str) -> np.ndarray:
 def layers_of(chosen: xr.DataArray) -> str:
     """The layers that hold chosen cells."""
     layers = sorted(chosen.layer.values[along(chosen, "layer")].tolist())
-    if len(layers) == 1:
-        return f"layer {layers[0]}"
-    listed = format_indices(layers)
-    if listed.count(",") > 3:
+    if (listed := format_indices(layers)).count(",") > 3:
         return f"{len(layers)} layers from {layers[0]} to {layers[-1]}"
-    return f"layers {listed.replace(',', ', ')}"
+    return f"layer{'s' * (len(layers) > 1)} {listed.replace(',', ', ')}"
 
 
 def steps_of(result: xr.Dataset, chosen: xr.DataArray, axis: str = "position") -> str:

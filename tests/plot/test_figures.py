@@ -35,6 +35,7 @@ def activations(labels=("red", "blue"), tokens=("a", "b")):
     values[::2, 1, 2, 0, 0] += 8
     needed = {
         "values": values,
+        "input_ids": [[1, 2]] * 40,
         "sites": ("resid_post", "mlp_out"),
         "layers": (0, 4, 7),
         "tokens": tokens,

@@ -111,9 +111,8 @@ class DoseSummary(Summary):
         note = "Each is a change from the model with no steering. Bands are 95% intervals."
         if about["answer"] and about["rival"]:
             note = f'The answer is "{about["answer"]}", and its rival "{about["rival"]}". {note}'
-        return {
-            "doses": Charts("By strength", " ".join([note, *attribute(result, "notes")]), charts)
-        }
+        note = " ".join([note, *attribute(result, "notes")])
+        return {"doses": Charts("By strength", note, charts)}
 
     def method(self) -> str:
         return self.result.attrs["steer"]

@@ -65,8 +65,7 @@ class DifferenceSummary(Summary):
                 title = f"{score.title}: {self.sides[name == 'b']}"
                 measure = replace(score, title=title, two_sided=False, interval=f"{name}_")
             elif measure.subtracts:
-                words = measure.title
-                title = f"Change in {words[0].lower() + words[1:] if words[1].islower() else words}"
+                title = f"{measure.title}, difference"
                 measure = replace(measure, title=title, two_sided=True, centre=0, least=0.1)
             found[name] = column._replace(measure=measure)
         return found

@@ -13,7 +13,7 @@ from mechprobe.summaries.summary import YES, Answer, Summary
 from mechprobe.text import joined, plural, visible
 
 _VERDICTS = {"transfers": YES, "miscalibrated": "Only in rank", "reverses": "No, it reverses"}
-_MEASURES = ("auroc", "spearman", "accuracy", "bits", "r2")
+_RANKINGS = ("auroc", "spearman")
 _MOST_TARGETS = 3
 
 
@@ -44,7 +44,8 @@ class TransferSummary(Summary):
 
     def outcomes(self, measure: str | None = None) -> Maps:
         """The outcomes beside a measure, which has a map for each numeric target."""
-        measure = choose("measure", measure or self._measures[0], self._measures)
+        known = [name for name in (*_RANKINGS, "accuracy", "bits", "r2") if name in self.result]
+        measure = choose("measure", measure or known[0], known)
         own = [(c.measure.title, n) for n, c in self.columns.items() if c.values.name == measure]
         maps = dict([("Outcome", "outcome"), *own[:_MOST_TARGETS]])
         return Maps(f"Outcome beside {own[0][0]}", maps)
@@ -61,15 +62,10 @@ class TransferSummary(Summary):
         outcomes = self.result.outcome
         return self._clearest(next(name for name in OUTCOME.categories if name in outcomes))
 
-    @property
-    def _measures(self) -> list[str]:
-        """The first says best how a probe ranks the examples."""
-        return [name for name in _MEASURES if name in self.result]
-
     def _clearest(self, outcome: str) -> Cell:
         result, cells = self.result, self.result.outcome == outcome
         if outcome in ("miscalibrated", "reverses"):
-            ranking = result[self._measures[0]]
+            ranking = next((result[n] for n in _RANKINGS if n in result), result.bits)
             ranking = ranking.mean(set(ranking.dims) - set(cells.dims))
             ranking = (-ranking if outcome == "reverses" else ranking).where(cells)
             cells = ranking == ranking.max()
@@ -78,10 +74,7 @@ class TransferSummary(Summary):
 
 class LayerMatrixSummary(TransferSummary):
     analysis = "transfer_by_layer"
-    limit = (
-        "Outcomes allow for the whole matrix. An example that a probe was fitted on, or that "
-        "shares a group with one, is scored out of fold."
-    )
+    limit = "Outcomes allow for the whole matrix. No probe is scored on a group that it saw."
 
     def method(self) -> str:
         return " · ".join([Summary.method(self), self.result.attrs["cell"]])
