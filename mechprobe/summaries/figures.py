@@ -130,7 +130,7 @@ def score_charts(result: xr.Dataset, label: str) -> list[Chart]:
         return series_of(own, score.name, name, colour(index))
 
     steps = result[across].values
-    which = f": each {across}'s strongest {' and '.join(others)}" if others else ""
+    which = "".join(f", strongest {axis_title(result, axis).lower()}" for axis in others)
     sites = result.site.values.tolist() if "site" in axes else []
     return [
         Chart(

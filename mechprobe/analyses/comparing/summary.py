@@ -60,12 +60,12 @@ class DifferenceSummary(Summary):
         for name, column in found.items():
             measure = column.measure
             if name == score.name:
-                measure = replace(measure, title=f"Difference in {measure.title}")
+                measure = replace(measure, title=f"Difference: {measure.title}")
             elif name in ("a", "b"):
                 title = f"{score.title}: {self.sides[name == 'b']}"
                 measure = replace(score, title=title, two_sided=False, interval=f"{name}_")
             elif measure.subtracts:
-                title = f"{measure.title}, difference"
+                title = f"Difference: {measure.title}"
                 measure = replace(measure, title=title, two_sided=True, centre=0, least=0.1)
             found[name] = column._replace(measure=measure)
         return found
