@@ -36,8 +36,8 @@ def result_3(result: Any) -> Any:
     old, protocol = result.attrs, result.attrs.get("protocol", "")
     axes = [axis for axis in ("site", "layer", "position", "head") if axis in result.low.coords]
     new = {"format_version": 3, "axes": " ".join(axes or result.low.dims)}
-    new["analysis"] = old.get("analysis", "probe")
     metric = json.loads(old["metric"])
+    new["analysis"] = old.get("analysis", "probe" if metric["name"] == "bits" else "")
     if metric["name"] == "bits":
         new["metric"] = json.dumps(metric | {"least": 0.25, "decimals": 2})
         new["estimator"] = old.get("estimator") or protocol.replace("calibrated", "calibrated-1")

@@ -91,6 +91,7 @@ def test_heatmap_draws_a_control_with_its_own_marks():
 
 
 @pytest.mark.parametrize("layers", [1, 80])
+@pytest.mark.slow
 def test_layer_names_do_not_overlap(layers):
     result = make_result(layers=range(layers))
     for figure in (mp.plot.heatmap(result), mp.plot.curves(result)):
@@ -220,6 +221,7 @@ def test_pca_survives_a_constant_cell():
 @pytest.mark.parametrize(
     ("draw", "kind"), [("heatmap", "png"), ("heatmap", "pdf"), ("curves", "png"), ("usage", "pdf")]
 )
+@pytest.mark.slow
 def test_figures_with_awkward_text_save_and_leave_pyplot_alone(draw, kind):
     settings, open_figures, saved = dict(plt.rcParams), plt.get_fignums(), io.BytesIO()
     getattr(mp.plot, draw)(awkward_result()).savefig(saved, format=kind)

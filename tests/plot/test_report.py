@@ -50,6 +50,7 @@ def test_thinned_attention_fits_and_keeps_the_largest_weights():
     np.testing.assert_array_equal(np.sort(thinned)[..., -kept:], np.sort(stored)[..., -kept:])
 
 
+@pytest.mark.slow
 def test_a_full_grid_of_the_default_models_size_stays_under_8_mb_with_every_weight(tmp_path):
     grid = {"layers": range(30), "tokens": ["a"] * 16, "roles": ["other"] * 16, "labels": "abcd"}
     result = add_attention(make_result(**grid), heads=9, before=200)
@@ -67,6 +68,7 @@ def test_runs_share_the_room_and_small_ones_stay_whole(tmp_path, monkeypatch):
     assert re.findall(r'"kept":(null|\{)', page.read_text()) == ["{"] * 5 + ["null"]
 
 
+@pytest.mark.slow
 def test_results_are_let_go_one_at_a_time(tmp_path):
     seen = []
 
@@ -155,6 +157,7 @@ def store(folder, **attributes):
     mp.save_result(result, folder / "result.nc")
 
 
+@pytest.mark.slow
 def test_a_rebuild_reads_only_what_is_new_changed_or_damaged_in_the_old_page(tmp_path, opened):
     for name in "abc":
         store(tmp_path / name)
@@ -171,6 +174,7 @@ def test_a_rebuild_reads_only_what_is_new_changed_or_damaged_in_the_old_page(tmp
     assert {file.name for file in tmp_path.iterdir()} == {*"abd", "report.html"}
 
 
+@pytest.mark.slow
 def test_attention_is_thinned_as_runs_come_and_restored_as_they_go(tmp_path, opened, monkeypatch):
     store(tmp_path / "a")
     room = report_folder(tmp_path).stat().st_size + 10_000
@@ -184,6 +188,7 @@ def test_attention_is_thinned_as_runs_come_and_restored_as_they_go(tmp_path, ope
     assert '"kept":null' in report_folder(tmp_path).read_text()
 
 
+@pytest.mark.slow
 def test_a_runs_difference_is_listed_after_it(tmp_path):
     for name in "ab":
         store(tmp_path / name)
@@ -193,6 +198,7 @@ def test_a_runs_difference_is_listed_after_it(tmp_path):
     assert listed == [("a", "tiny"), ("a", "skip"), ("b", "tiny")]
 
 
+@pytest.mark.slow
 def test_a_run_of_an_edited_task_is_marked_until_it_is_asked_for_again(tmp_path):
     def listed(**options):
         return re.findall(r"<option>\d. (.*?) ·", report_folder(tmp_path, **options).read_text())
@@ -215,6 +221,7 @@ def test_the_command_refuses_a_folder_with_no_results(tmp_path, capsys, name):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_one_runs_folder_is_reported_with_no_model_library(tmp_path):
     mp.save_result(make_result(task="../../outside"), tmp_path / "result.nc")
     script = (

@@ -116,7 +116,7 @@ def test_each_version_works_however_it_is_opened(stored, tmp_path, version, open
     assert mp.summary_of(result).lines()
     assert len(mp.hardest(result, 3, position="last")) == 3
     assert "last" in set(combine([(SETTING, result)]).tokens)
-    assert len(mp.summary_of(result).tables()["cells"][0]) == result.bits.size
+    assert len(mp.summary_of(result).tables()["cells"][0]) == result.low.size
     for draw in (mp.plot.heatmap, mp.plot.curves, mp.plot.attention):
         draw(result)
     assert result.task in mp.report(result, tmp_path / "report.html").read_text()
