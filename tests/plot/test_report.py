@@ -17,8 +17,13 @@ import mechprobe as mp
 from mechprobe.cli import main
 from mechprobe.pages.packing import fit_attention, pack_attention
 from mechprobe.reports.build import report_folder
-from mechprobe.results.store import load_result, save_result
-from tests.plot.synthetic import add_attention, add_controls, add_usage, make_result
+from tests.plot.synthetic import (
+    add_attention,
+    add_controls,
+    add_usage,
+    make_difference,
+    make_result,
+)
 
 
 def unpacked(attention):
@@ -45,6 +50,7 @@ def test_thinned_attention_fits_and_keeps_the_largest_weights():
     np.testing.assert_array_equal(np.sort(thinned)[..., -kept:], np.sort(stored)[..., -kept:])
 
 
+@pytest.mark.slow
 def test_a_full_grid_of_the_default_models_size_stays_under_8_mb_with_every_weight(tmp_path):
     grid = {"layers": range(30), "tokens": ["a"] * 16, "roles": ["other"] * 16, "labels": "abcd"}
     result = add_attention(make_result(**grid), heads=9, before=200)
@@ -62,6 +68,7 @@ def test_runs_share_the_room_and_small_ones_stay_whole(tmp_path, monkeypatch):
     assert re.findall(r'"kept":(null|\{)', page.read_text()) == ["{"] * 5 + ["null"]
 
 
+@pytest.mark.slow
 def test_results_are_let_go_one_at_a_time(tmp_path):
     seen = []
 
@@ -117,7 +124,9 @@ def test_a_folder_is_refused_as_the_page(tmp_path):
 
 def test_the_command_passes_over_a_damaged_result_and_says_so(tmp_path, capsys, caplog):
     for name in ("first", "second", "third"):
-        save_result(add_attention(make_result(task=f"{name} task")), tmp_path / name / "result.nc")
+        mp.save_result(
+            add_attention(make_result(task=f"{name} task")), tmp_path / name / "result.nc"
+        )
     damaged = tmp_path / "second" / "result.nc"
     damaged.write_bytes(damaged.read_bytes()[:5000])
     assert main(["report", str(tmp_path)]) == 0
@@ -137,7 +146,7 @@ def opened(monkeypatch):
 
     def load(file):
         names.append(file.parent.name)
-        return load_result(file)
+        return mp.load_result(file)
 
     monkeypatch.setattr("mechprobe.reports.build.load_result", load)
     return names
@@ -145,9 +154,10 @@ def opened(monkeypatch):
 
 def store(folder, **attributes):
     result = add_attention(make_result(**{"task": folder.name} | attributes), before=300)
-    save_result(result, folder / "result.nc")
+    mp.save_result(result, folder / "result.nc")
 
 
+@pytest.mark.slow
 def test_a_rebuild_reads_only_what_is_new_changed_or_damaged_in_the_old_page(tmp_path, opened):
     for name in "abc":
         store(tmp_path / name)
@@ -164,6 +174,7 @@ def test_a_rebuild_reads_only_what_is_new_changed_or_damaged_in_the_old_page(tmp
     assert {file.name for file in tmp_path.iterdir()} == {*"abd", "report.html"}
 
 
+@pytest.mark.slow
 def test_attention_is_thinned_as_runs_come_and_restored_as_they_go(tmp_path, opened, monkeypatch):
     store(tmp_path / "a")
     room = report_folder(tmp_path).stat().st_size + 10_000
@@ -177,15 +188,17 @@ def test_attention_is_thinned_as_runs_come_and_restored_as_they_go(tmp_path, ope
     assert '"kept":null' in report_folder(tmp_path).read_text()
 
 
+@pytest.mark.slow
 def test_a_runs_difference_is_listed_after_it(tmp_path):
     for name in "ab":
         store(tmp_path / name)
-    change = make_result(task="a", kind="difference", comparison="skip minus intact")
-    save_result(change, tmp_path / "a" / "difference.nc")
+    change = make_difference("skip minus intact", task="a")
+    mp.save_result(change, tmp_path / "a" / "difference.nc")
     listed = re.findall(r"<option>\d. (.*?) · (\w+)", report_folder(tmp_path).read_text())
     assert listed == [("a", "tiny"), ("a", "skip"), ("b", "tiny")]
 
 
+@pytest.mark.slow
 def test_a_run_of_an_edited_task_is_marked_until_it_is_asked_for_again(tmp_path):
     def listed(**options):
         return re.findall(r"<option>\d. (.*?) ·", report_folder(tmp_path, **options).read_text())
@@ -208,8 +221,9 @@ def test_the_command_refuses_a_folder_with_no_results(tmp_path, capsys, name):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_one_runs_folder_is_reported_with_no_model_library(tmp_path):
-    save_result(make_result(task="../../outside"), tmp_path / "result.nc")
+    mp.save_result(make_result(task="../../outside"), tmp_path / "result.nc")
     script = (
         "import sys; from mechprobe.cli import main; assert main(sys.argv[1:]) == 0; "
         "assert not {'transformer_lens', 'transformers'} & set(sys.modules)"
