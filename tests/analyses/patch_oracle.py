@@ -9,6 +9,7 @@ import torch
 from tests import oracle
 
 _PROJECTIONS = {"gpt2": "attn.c_proj", "gpt_neox": "attention.dense"}
+_DOWN = {"gpt2": "mlp.c_proj", "gpt_neox": "mlp.dense_4h_to_h"}
 
 
 @torch.no_grad()
@@ -39,7 +40,8 @@ def run(reference, ids, changes=(), **options):
             projection = block.get_submodule(
                 _PROJECTIONS.get(config.model_type, "self_attn.o_proj")
             )
-            for site, part in (("resid_pre", block), ("head_out", projection)):
+            down = block.get_submodule(_DOWN.get(config.model_type, "mlp.down_proj"))
+            for site, part in (("resid_pre", block), ("head_out", projection), ("neuron", down)):
                 stack.enter_context(part.register_forward_pre_hook(before((site, layer))))
             for site in ("resid_post", "mlp_out", "attn_out"):
                 part = oracle.module(reference, site, layer)

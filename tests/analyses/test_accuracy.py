@@ -7,7 +7,7 @@ import torch
 from scipy.stats import binomtest
 
 import mechprobe as mp
-from mechprobe.analyses.behaviour.accuracy import Accuracy
+from mechprobe.analyses.behaviour.scores import Scores
 from mechprobe.cli import main
 from mechprobe.edits.edit import apply_edits
 from mechprobe.engine.decode import decode, reply_text
@@ -98,7 +98,7 @@ def test_a_reply_is_cut_at_its_first_line(llama, task):
 
 def scored(follows, groups):
     columns = {"task": "t", "label": "a", "group": groups, "follows": follows, "true": None}
-    return Accuracy(pd.DataFrame(columns).astype({"true": float})).overall
+    return Scores(pd.DataFrame(columns).astype({"true": float})).overall
 
 
 @pytest.mark.parametrize("hits", [0, 3, 20])

@@ -8,8 +8,7 @@ from scipy.stats import ttest_rel
 import mechprobe as mp
 from benchmarks.comparing import differing, simulate
 from benchmarks.designs import design, mixed, numbers
-from mechprobe.engine.metrics import Metric
-from mechprobe.results.schema import build_result
+from mechprobe.results.schema import build_result, map_axes, unit_axis
 from tests.checkpoints import save_checkpoint
 
 
@@ -75,21 +74,14 @@ def test_versions_of_the_estimator_are_never_mixed():
 
 def test_any_metric_pairs_by_named_position_and_head():
     def result(values, names):
+        roles = ["last" if name == "last" else "span" for name in names]
         return build_result(
+            mp.Measure("effect", "nats", "Effect"),
             dict.fromkeys(("effect", "low", "high", "p_value"), values.mean(0)),
             values,
-            sites=["head_out"],
-            layers=[0],
-            tokens=names,
-            roles=["last" if name == "last" else "span" for name in names],
-            heads=range(3),
-            metric=Metric("effect", "nats", "Effect"),
-            unit="pair",
-            labels=[],
-            groups=None,
-            rows=None,
-            excerpts=[""] * 20,
-            attributes={"task": "t", "model": "m"},
+            unit_axis([], None, None, [""] * 20, "pair"),
+            map_axes(["head_out"], [0], [0, 1], names, roles, 3),
+            {"task": "t", "model": "m", "analysis": "effect", "last_position": names.index("last")},
         )
 
     first, second = np.random.default_rng(0).standard_normal((2, 20, 1, 1, 2, 3))

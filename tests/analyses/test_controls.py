@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import mechprobe as mp
-from mechprobe.analyses.probing.probe import probe as probing
+from mechprobe.analyses.probing import probe as probing
 
 CELL = {"sites": "resid_post", "layers": 1, "positions": "last"}
 

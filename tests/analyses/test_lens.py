@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import mechprobe as mp
-from mechprobe.analyses.lens import lens
+from mechprobe import lens
 from mechprobe.tasks.task import TokenTask
 from tests import oracle
 from tests.analyses.patch_oracle import answer_tokens, run

@@ -9,8 +9,8 @@ import xarray as xr
 from sklearn.feature_extraction.text import CountVectorizer
 
 import mechprobe as mp
+from mechprobe.analyses.probing import probe as probing
 from mechprobe.analyses.probing.controls import bag_of_tokens
-from mechprobe.analyses.probing.probe import probe as probing
 from mechprobe.results.store import cell_table
 from mechprobe.storage.files import write_table
 
@@ -117,7 +117,7 @@ def test_version_1_still_opens(stored, tmp_path):
 
 
 def test_damaged_and_newer_results_are_refused(result, tmp_path):
-    mp.save_result(result.assign_attrs(format_version=99), tmp_path / "newer.nc")
+    result.assign_attrs(format_version=99).to_netcdf(tmp_path / "newer.nc")
     (tmp_path / "cut.nc").write_bytes((tmp_path / "newer.nc").read_bytes()[:5000])
     for name, message in {"newer.nc": "Upgrade", "cut.nc": "damaged", "no.nc": "exist"}.items():
         with pytest.raises(mp.MechprobeError, match=f"{name} .*{message}"):

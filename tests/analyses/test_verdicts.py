@@ -9,7 +9,6 @@ from mechprobe.analyses.patching.verdicts import with_verdicts
 from mechprobe.analyses.probing.probe import Probe
 from mechprobe.analyses.study import Study
 from mechprobe.engine.runtime import Runtime
-from mechprobe.locations.cells import Cells
 from mechprobe.tasks.task import TokenTask
 from tests.checkpoints import attention_only
 
@@ -46,9 +45,9 @@ def verdicts(model, method="exact", frames=FRAMES, labels=("up", "down")):
         ["other"] * WIDTH,
         groups=[str(frame) for frame, _ in rows],
     )
-    analysis = Probe(cells=Cells("attn_out", None, [0, *range(10, WIDTH)]))
+    analysis = Probe("attn_out", None, [0, *range(10, WIDTH)])
     study = Study(model, task, (), analysis, Runtime())
-    return with_verdicts(analysis.on(study), study, 0, method).squeeze("site")
+    return with_verdicts(analysis.run(study), study, 0, method).squeeze("site")
 
 
 @pytest.mark.parametrize("method", ["exact", "screened"])
