@@ -42,7 +42,7 @@ from mechprobe.text import plural
 _MARKERS = "os^DvPX*"
 
 
-def curves(result: xr.Dataset | Iterable[xr.Dataset] | Any) -> Figure:
+def curves(result: Any) -> Figure:
     """Draw the score by layer: at the last token, at each named position, and over each role.
 
     Give one result, a list of them, or what `sweep` returns. Several go on one figure, each named

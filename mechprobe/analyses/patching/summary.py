@@ -102,7 +102,8 @@ class PatchSummary(Summary):
 
     def _shares(self, cells: list[Cell]) -> str:
         """Cells with their shares. The position is left out where all used cells have the same."""
-        several, named = along(self.used, "position").sum() > 1, []
+        several = along(self.used, "position").sum() > 1
+        named: list[str] = []
         for cell in cells:
             place = f" at {cell.words['position']}" if several else ""
             share = f"{'' if named else 'a share of '}{self.result.share.sel(cell.where):z.0%}"
