@@ -3,7 +3,7 @@
 import operator
 import re
 from collections.abc import Iterable, Sequence
-from typing import SupportsIndex, TypeVar
+from typing import Any, SupportsIndex, TypeVar
 
 from mechprobe.errors import MechprobeError
 
@@ -16,6 +16,14 @@ def choose(option: str, value: object, choices: Sequence[_Choice]) -> _Choice:
         if isinstance(value, str) and value == choice:
             return choice
     raise MechprobeError(f"{option} can't be {value!r}. Choose from {', '.join(choices)}.")
+
+
+def several(option: str, value: Any) -> list[Any]:
+    """One value or many, as a list."""
+    listed = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if not listed:
+        raise MechprobeError(f"{option} is empty. Give at least one.")
+    return listed
 
 
 def as_indices(option: str, value: int | str | Iterable[int]) -> tuple[int, ...]:

@@ -164,7 +164,7 @@ def result_bytes(cells: int, scored: int) -> int:
 
 
 def _as_json(value: Any) -> Any:
-    if isinstance(value, Edit):
+    if isinstance(value, Edit) and value.reproducible:
         return value.describe()
     if isinstance(value, Task):
         return value.digest()

@@ -1,4 +1,4 @@
-"""The `mechprobe` command: one module per subcommand, each importing its heavy parts late."""
+"""The `mechprobe` command: each subcommand imports its heavy parts late."""
 
 import io
 import logging
@@ -9,33 +9,22 @@ from typing import Any
 
 import tyro
 
-from mechprobe.cli.accuracy import accuracy
+from mechprobe.cli import analyses, probe  # noqa: F401  # Defining a command makes it known.
 from mechprobe.cli.check import check
+from mechprobe.cli.command import Command
 from mechprobe.cli.convert import convert
-from mechprobe.cli.demo import demo
 from mechprobe.cli.doctor import doctor
 from mechprobe.cli.generate import generate
 from mechprobe.cli.help import readable
-from mechprobe.cli.lens import lens
-from mechprobe.cli.patch import patch
-from mechprobe.cli.probe import probe
 from mechprobe.cli.report import report
 from mechprobe.cli.toy import toy
 from mechprobe.errors import MechprobeError
 from mechprobe.text import visible
 
 _COMMANDS: dict[str, Callable[..., Any]] = {
-    "demo": demo,
-    "probe": probe,
-    "patch": patch,
-    "lens": lens,
-    "check": check,
-    "accuracy": accuracy,
-    "convert": convert,
-    "generate": generate,
-    "report": report,
-    "toy": toy,
-    "doctor": doctor,
+    "demo": probe.demo,
+    **{command.name: command for command in Command.__subclasses__()},
+    **{command.__name__: command for command in (check, convert, generate, report, toy, doctor)},
 }
 
 
@@ -63,6 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             args=arguments,
             config=(tyro.conf.FlagCreatePairsOff,),
         )
+        status = status.run() if isinstance(status, Command) else status
         sys.stdout.flush()
     except MechprobeError as error:
         print(f"mechprobe: {error}", file=sys.stderr)

@@ -1,20 +1,14 @@
 """Flags that several commands share, in groups. Nothing here imports torch."""
 
 import dataclasses
-import inspect
-import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
-
-import tyro
+from typing import TYPE_CHECKING, Any, Literal
 
 from mechprobe.arguments import as_indices
 from mechprobe.errors import MechprobeError
-from mechprobe.locations.cells import Cells
 from mechprobe.models import DEFAULT_MODEL
-from mechprobe.sweeps.runs import parse_shard
 
 if TYPE_CHECKING:
     from mechprobe.edits.edit import Edit
@@ -22,60 +16,41 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Models:
-    """Which models to run, and where.
+    """Which models to run, and where."""
 
-    Args:
-        model: Hub ids or local folders.
-        revision: A branch, tag or commit on the hub.
-        device: cpu, cuda or cuda:N. The default is a GPU where there is one.
-        dtype: The default is float32 up to 3 billion parameters, and bfloat16 above.
-        gpus: Spread each model over this many GPUs.
-        batch_size: Examples per forward pass. The default goes by their length.
-    """
-
-    model: tuple[str, ...] = (DEFAULT_MODEL,)
-    revision: str | None = None
-    device: str | None = None
-    dtype: str | None = None
-    gpus: int = 1
-    batch_size: int | None = None
+    model: tuple[str, ...] = (DEFAULT_MODEL,)  # Hub ids or local folders.
+    revision: tuple[str, ...] = ()  # Branches, tags or commits on the hub. Each gets its runs.
+    device: str | None = None  # cpu, cuda or cuda:N. The default is a GPU where there is one.
+    dtype: str | None = None  # The default is float32 up to 3 billion parameters, then bfloat16.
+    gpus: int = 1  # Spread each model over this many GPUs.
+    batch_size: int | None = None  # Examples per forward pass. The default goes by their length.
 
 
 @dataclass(frozen=True)
 class Where:
-    """Which cells to look at.
+    """Which cells to look at."""
 
-    Args:
-        sites: From resid_post, mlp_out, attn_out and resid_pre; or head_out alone, for each head.
-        layers: Such as 0-9,20. The default is all.
-        positions: Joined by commas: last; a span's mean, such as city, or its city:first or
-            city:last token; each token of the question, or all.
-    """
-
+    # From resid_post, mlp_out, attn_out and resid_pre; or head_out or neuron alone, for each one.
     sites: tuple[str, ...] = ()
-    layers: str | None = None
+    layers: str | None = None  # Such as 0-9,20. The default is all.
+    # Joined by commas: last; a span's mean, such as city, or its city:first or city:last token;
+    # each token of the question, or all.
     positions: str | None = None
 
-    def cells(self) -> Cells:
-        """The cells, or an error that names the flag."""
-        layers = None if self.layers is None else as_indices("--layers", self.layers)
-        return Cells(self.sites or None, layers, self.positions)
+    def __post_init__(self) -> None:
+        if self.layers is not None:
+            as_indices("--layers", self.layers)
 
 
 @dataclass(frozen=True)
 class Editing:
-    """What to change in the model.
+    """What to change in the model."""
 
-    Args:
-        skip: A run for each value: mlp_out:10-14, attn_out:3:0,2 for heads, several joined by +,
-            or none for the intact model. @city:last after one confines it to those positions.
-        replace: What stands in for a skipped output.
-        adapter: A saved adapter, added to every run but that of --skip none.
-    """
-
+    # A run for each value: mlp_out:10-14, attn_out:3:0,2 for heads, several joined by +, or none
+    # for the intact model. @city:last after one confines it to those positions.
     skip: tuple[str, ...] = ()
-    replace: Literal["zero", "mean"] = "zero"
-    adapter: Path | None = None
+    replace: Literal["zero", "mean"] = "zero"  # What stands in for a skipped output.
+    adapter: Path | None = None  # A saved adapter, added to every run but that of --skip none.
 
     def edit_sets(self) -> "list[list[Edit]]":
         """The edits of each run."""
@@ -97,31 +72,14 @@ class Editing:
 
 @dataclass(frozen=True)
 class Sweeping:
-    """How to spread and plan the runs.
+    """How to spread and plan the runs."""
 
-    Args:
-        memory_gb: The memory for activations. Larger ones lie in a temporary file.
-        dry_run: Print the runs, tokens, memory and disk, and load no weights.
-        shard: Such as 1/4: this job's share of a job array.
-        ray: Run on Ray: local, auto, or a head node's HOST:PORT.
-        replicas: On Ray, the copies of each model. The default fills the GPUs, or else is one per
-            node.
-    """
-
-    memory_gb: float = 4.0
-    dry_run: bool = False
-    shard: str | None = None
-    ray: str | None = None
+    memory_gb: float = 4.0  # The memory for activations. Larger ones lie in a temporary file.
+    dry_run: bool = False  # Print the runs, tokens, memory and disk, and load no weights.
+    shard: str | None = None  # Such as 1/4: this job's share of a job array.
+    ray: str | None = None  # Run on Ray: local, auto, or a head node's HOST:PORT.
+    # On Ray, the copies of each model. The default fills the GPUs, or else is one per node.
     replicas: int | None = None
-
-    def __post_init__(self) -> None:
-        parse_shard(self.shard)
-
-
-ModelFlags = Annotated[Models, tyro.conf.OmitArgPrefixes]
-WhereFlags = Annotated[Where, tyro.conf.OmitArgPrefixes]
-EditFlags = Annotated[Editing, tyro.conf.OmitArgPrefixes]
-SweepFlags = Annotated[Sweeping, tyro.conf.OmitArgPrefixes]
 
 
 def flag(parameter: str) -> str:
@@ -129,21 +87,12 @@ def flag(parameter: str) -> str:
     return "--" + parameter.replace("_", "-")
 
 
-def given_flags(command: Callable[..., Any], values: Mapping[str, Any]) -> dict[str, Any]:
-    """A command's arguments that are not at their defaults, with its groups taken apart."""
+def given_flags(flags: Any, but: Container[str] = ()) -> dict[str, Any]:
+    """The fields that are not at their defaults, with groups taken apart."""
     given: dict[str, Any] = {}
-    for name, parameter in inspect.signature(command).parameters.items():
-        if dataclasses.is_dataclass(value := values[name]):
-            given |= given_flags(type(value), vars(value))
-        elif value != parameter.default:
-            given[name] = value
+    for field in (field for field in dataclasses.fields(flags) if field.name not in but):
+        if dataclasses.is_dataclass(value := getattr(flags, field.name)):
+            given |= given_flags(value)
+        elif value != field.default:
+            given[field.name] = value
     return given
-
-
-def command_line(name: str, given: Mapping[str, Any]) -> str:
-    """The command line that has these arguments."""
-    words = ["mechprobe", name]
-    for option, value in given.items():
-        words += [] if option == "tasks" else [flag(option)]
-        words += [] if value is True else list(value) if type(value) is tuple else [value]
-    return shlex.join(map(str, words))

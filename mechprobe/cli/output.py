@@ -2,15 +2,19 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
+import pandas as pd
+
+from mechprobe.analyses.behaviour.scores import MEASURES, Scores, pooled, save_scores
+from mechprobe.analyses.behaviour.summary import AccuracySummary
 from mechprobe.analyses.summaries import summary_of
 from mechprobe.models.devices import dtype_name
 from mechprobe.reports.build import REPORT_FILE
 from mechprobe.results.store import DIFFERENCE_FILE, load_result
-from mechprobe.sweeps.costs import cost, to_do
+from mechprobe.sweeps.job import Job
 from mechprobe.sweeps.outcome import TABLE_FILE, Sweep
-from mechprobe.sweeps.plan import Job
-from mechprobe.sweeps.runs import Run
+from mechprobe.sweeps.runs import Run, file_name, grouped, key_of
 from mechprobe.text import visible
 
 _MOST_IN_FULL = 4
@@ -20,13 +24,10 @@ def print_results(sweep: Sweep) -> None:
     """A few runs in full, or a line for each of many; then where the files are."""
     finished = [run for run in sweep.runs if run.status != "failed"]
     for run in finished:
-        _print(
-            *(
-                _in_full(run, run is finished[-1])
-                if len(finished) <= _MOST_IN_FULL
-                else [_in_brief(run)]
-            )
-        )
+        if len(finished) <= _MOST_IN_FULL:
+            _print(*_in_full(run, define=run is finished[-1]))
+        else:
+            _print(f"{run}: {summary_of(load_result(run.folder)).line()}")
     counts = Counter(run.status for run in sweep.runs)
     if finished or not sweep.runs:
         new, reused, failed = counts["new"], counts["reused"], counts["failed"]
@@ -38,17 +39,15 @@ def print_results(sweep: Sweep) -> None:
 
 def print_plan(jobs: Sequence[Job], memory_gb: float) -> None:
     """Each run, and what those that are missing would take."""
-    missing = [to_do(job) for job in jobs]
-    costs = list(map(cost, jobs, missing))
-    for job, numbers in zip(jobs, missing, strict=True):
-        for number, run in enumerate(job.runs):
-            state = "fails" if job.error else "to do" if number in numbers else "done "
+    for job in jobs:
+        job.take_stock()
+        for run in job.runs:
+            state = "fails" if job.error else "to do" if run.status == "missing" else "done "
             _print(f"{state}  {run}: {job.error or f'{job.tokens:,} tokens'}")
     for source in dict.fromkeys(job.source for job in jobs):
-        _print(
-            f"Model: {source.name}, {source.parameters:,} parameters in "
-            f"{dtype_name(source.cfg.dtype)}."
-        )
+        size = f"{source.parameters:,} parameters in {dtype_name(source.cfg.dtype)}"
+        _print(f"Model: {source.label}, {size}.")
+    costs = [job.cost() for job in jobs]
     waiting = [(job, left) for job, left in zip(jobs, costs, strict=True) if left.models]
     weights = max(
         (c.models * j.source.parameters * j.source.cfg.dtype.itemsize for j, c in waiting),
@@ -58,7 +57,7 @@ def print_plan(jobs: Sequence[Job], memory_gb: float) -> None:
     largest = max((c.memory for c in costs), default=0)
     spills = any(job.capture.memory > memory_gb * 1e9 for job, _ in waiting)
     _print(
-        f"Runs: {sum(map(len, missing))} to do of {sum(len(job.runs) for job in jobs)}.",
+        f"Runs: {sum(len(j.missing) for j in jobs)} to do of {sum(len(j.runs) for j in jobs)}.",
         f"Tokens: {', and '.join(f'{n:,} to {what}' for what, n in tokens.items() if n) or 0}.",
         f"Memory: {_size(weights)} of weights and {_size(largest)} of activations"
         + (" (past --memory-gb, so in a temporary file)" if spills else "")
@@ -67,21 +66,40 @@ def print_plan(jobs: Sequence[Job], memory_gb: float) -> None:
     )
 
 
+def print_pooled_scores(sweep: Sweep) -> None:
+    """Save and print the replies to several tasks as one sample, for each model and its edits."""
+    finished = [run for run in sweep.runs if run.status != "failed"]
+    for runs in (same for same in grouped(finished, lambda r: (r.model, r.edits)) if same[1:]):
+        scored = [Scores(AccuracySummary(load_result(run.folder)).replies) for run in runs]
+        title = [f"{len(runs)} tasks", runs[0].model, runs[0].edits]
+        folder = sweep.out / file_name(key_of({"runs": [run.key for run in runs]}), *title)
+        save_scores(scored, folder)
+        both = pooled(scored)
+        rows = [*both.table.drop("", errors="ignore").iterrows(), ("(all)", both.overall)]
+        table = pd.DataFrame({visible(str(label)): _estimates(row) for label, row in rows}).T
+        _print("", f"{', '.join(filter(None, title))} (95% intervals)")
+        _print(*(table.to_string(na_rep="-") + both.hedging).split("\n"), f"Files: {folder}")
+
+
+def _estimates(row: Any) -> dict[str, str]:
+    shown = {"examples": f"{row['examples']:.0f}"}
+    for name, measure in MEASURES.items():
+        form = ".0%" if measure.percent else "z.2f"
+        mean, low, high = (row.get(name + end) for end in ("", "_low", "_high"))
+        if pd.notna(mean):
+            within = f" ({low:{form}} to {high:{form}})" if pd.notna(low) else ""
+            shown[measure.title.lower()] = f"{mean:{form}}{within}"
+    return shown
+
+
 def _in_full(run: Run, define: bool) -> list[str]:
     """A run's summary, and that of its difference. With `define`, the terms are explained."""
     compared = (file := run.folder / DIFFERENCE_FILE).exists()
     lines = summary_of(load_result(run.folder)).lines(define=define and not compared)
     if compared:
-        lines += [
-            "",
-            "Against the intact model:",
-            *summary_of(load_result(file)).lines(define=define),
-        ]
+        difference = summary_of(load_result(file)).lines(define=define)
+        lines += ["", "Against the intact model:", *difference]
     return [str(run), *(f"  {line}".rstrip() for line in lines), f"  Files: {run.folder}", ""]
-
-
-def _in_brief(run: Run) -> str:
-    return f"{run}: {summary_of(load_result(run.folder)).line()}"
 
 
 def _size(size: float) -> str:

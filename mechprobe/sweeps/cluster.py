@@ -1,29 +1,26 @@
-"""One model's orders on a pool of Ray actors. Ray places the actors, restarts them and retries."""
+"""One model's jobs on a pool of Ray actors. Ray places the actors, restarts them and retries."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
-
-import torch
 
 from mechprobe.engine.runtime import Runtime
 from mechprobe.errors import MechprobeError
-from mechprobe.models.devices import half_dtype
-from mechprobe.sweeps.connect import connected
-from mechprobe.sweeps.sources import Placement, Source
-from mechprobe.sweeps.worker import Bundle, Delivery, Failure, Worker
+from mechprobe.sweeps.job import Job
+from mechprobe.sweeps.sources import Placement
+from mechprobe.sweeps.worker import Outputs, Worker
 
 _RESTARTS = 3
 
 
 def replica_needs(
-    nodes: Sequence[dict[str, float]], placement: Placement, replicas: int | None
+    nodes: Sequence[dict[str, float]], placement: Placement
 ) -> tuple[int, dict[str, int]]:
     """How many copies of a model to start on nodes with these resources, and what each holds.
 
     By default, as many as there are GPUs for; without GPUs, one per node.
     """
-    device = str(placement.device or "auto")
+    device, replicas = str(placement.device or "auto"), placement.replicas
     if device not in ("auto", "cpu", "cuda"):
         raise MechprobeError(
             f"On Ray, device can't be {device!r}: Ray hands out the GPUs. Give cpu or cuda."
@@ -45,39 +42,23 @@ def replica_needs(
     return count, {"num_gpus": 0, "num_cpus": each if replicas else min(cores)}
 
 
-def half_on_cluster(address: str) -> torch.dtype:
-    """bfloat16, unless some node's GPUs lack it. A run's key names one dtype for all workers."""
-    with connected(address) as ray:
-        # A task that holds no GPU sees all of its node's, and waits for none.
-        ask = ray.remote(num_cpus=0, max_calls=1)(half_dtype)
-        on = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
-        answers = [
-            ask.options(scheduling_strategy=on(node["NodeID"], soft=True)).remote()
-            for node in ray.nodes()
-            if node["Alive"] and node["Resources"].get("GPU")
-        ]
-        return torch.float16 if torch.float16 in ray.get(answers) else torch.bfloat16
-
-
 def on_ray(
-    ray: Any,
-    source: Source,
-    bundles: Sequence[Bundle],
-    runtime: Runtime,
-    placement: Placement,
-    replicas: int | None,
-) -> Delivery:
-    """Each order's number and products, in the order in which they finish."""
-    waiting = {bundle[0].number: bundle for bundle in bundles}
+    ray: Any, families: list[list[Job]], runtime: Runtime, placement: Placement
+) -> Generator[tuple[Job, Outputs], None, None]:
+    """Each job with its outputs, in the order in which they finish."""
+    waiting, load = list(families), families[0][0].source.load
     quiet = dataclasses.replace(runtime, progress=False)
     # There is another round only if every actor has used up its restarts.
     while waiting:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        count, needs = replica_needs(nodes, placement, replicas)
-        _spread(waiting, count)
+        count, needs = replica_needs(nodes, placement)
+        # Families are halved until every replica has one: a replica left idle saves nothing.
+        while len(waiting) < count and len(largest := max(waiting, key=len)) > 1:
+            waiting.remove(largest)
+            waiting += [largest[: len(largest) // 2], largest[len(largest) // 2 :]]
         # The limit is on restarts. One on retries would be spent in waiting for a dead node.
         replica = ray.remote(Worker).options(max_restarts=_RESTARTS, max_task_retries=-1, **needs)
-        actors = [replica.remote(source.load, quiet) for _ in range(min(count, len(waiting)))]
+        actors = [replica.remote(load, quiet) for _ in range(min(count, len(waiting)))]
         try:
             yield from _on_pool(ray, actors, waiting)
         finally:
@@ -85,36 +66,27 @@ def on_ray(
                 ray.kill(actor)
 
 
-def _spread(waiting: dict[int, Bundle], replicas: int) -> None:
-    """Halve bundles until every replica has one: a replica left idle saves nothing."""
-    while len(waiting) < replicas and len(largest := max(waiting.values(), key=len)) > 1:
-        for half in (largest[: len(largest) // 2], largest[len(largest) // 2 :]):
-            waiting[half[0].number] = half
-
-
-def _on_pool(ray: Any, actors: list[Any], waiting: dict[int, Bundle]) -> Delivery:
-    """Take bundles from `waiting` for as long as an actor lives."""
+def _on_pool(ray: Any, actors: list[Any], waiting: list[Any]) -> Iterator[tuple[Job, Outputs]]:
+    """Take families from `waiting` for as long as an actor lives."""
     pool, cause = ray.util.ActorPool(actors), ""
-    unanswered: dict[int, Bundle] = {}
+    unanswered: dict[int, list[Job]] = {}
 
     def send(actor: Any, number: int) -> Any:
-        unanswered[number] = waiting.pop(number)
-        return actor.deliver_at_once.remote(unanswered[number])
+        unanswered[number] = waiting.pop(0)
+        return actor.do_at_once.remote(number, unanswered[number])
 
-    for number in list(waiting):
+    for number in range(len(waiting)):
         pool.submit(send, number)
     while pool.has_next():
         try:
-            delivered = pool.get_next_unordered()
+            number, outputs = pool.get_next_unordered()
         except ray.exceptions.RayError as error:
             cause = str(error).strip()
         else:
-            del unanswered[delivered[0][0]]
-            yield from delivered
-            del delivered
+            yield from zip(unanswered.pop(number), outputs, strict=True)
+            del outputs
         # An actor whose node has died may be waiting for the room that an idle one holds.
         while (idle := pool.pop_idle()) is not None:
             ray.kill(idle)
-    failure = Failure(f"No Ray worker lived to finish it. Ray's last error: {cause}")
-    for bundle in unanswered.values():
-        yield from ((order.number, [failure]) for order in bundle)
+    failure = f"No Ray worker lived to finish it. Ray's last error: {cause}"
+    yield from ((job, [failure]) for jobs in unanswered.values() for job in jobs)

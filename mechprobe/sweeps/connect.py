@@ -11,7 +11,10 @@ from typing import Any
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
+import torch
+
 from mechprobe.errors import MechprobeError
+from mechprobe.models.devices import half_dtype
 
 _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -79,6 +82,20 @@ def connected(address: str) -> Iterator[Any]:
             yield ray
         finally:
             ray.shutdown()
+
+
+def half_on_cluster(address: str) -> torch.dtype:
+    """bfloat16, unless some node's GPUs lack it. A run's key names one dtype for all workers."""
+    with connected(address) as ray:
+        # A task that holds no GPU sees all of its node's, and waits for none.
+        ask = ray.remote(num_cpus=0, max_calls=1)(half_dtype)
+        on = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
+        answers = [
+            ask.options(scheduling_strategy=on(node["NodeID"], soft=True)).remote()
+            for node in ray.nodes()
+            if node["Alive"] and node["Resources"].get("GPU")
+        ]
+        return torch.float16 if torch.float16 in ray.get(answers) else torch.bfloat16
 
 
 def _host_and_port(address: str) -> tuple[str, int]:

@@ -1,97 +1,88 @@
 """Doing the jobs that are missing, and writing each run as soon as it is finished."""
 
 import dataclasses
-import itertools
 import logging
 import time
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing
+from collections.abc import Generator, Sequence
+from contextlib import closing, nullcontext
 from datetime import timedelta
+from pathlib import Path
 
 from mechprobe.engine.runtime import Runtime
-from mechprobe.errors import MechprobeError
 from mechprobe.progress import announce
-from mechprobe.results.activations import Activations, load_activations
-from mechprobe.sweeps.folders import finish, resume
-from mechprobe.sweeps.plan import Job
-from mechprobe.sweeps.sources import Source
-from mechprobe.sweeps.worker import Bundle, Delivery, Failure, Order, Product, Worker
+from mechprobe.results.activations import Activations
+from mechprobe.sweeps.cluster import on_ray
+from mechprobe.sweeps.connect import connected
+from mechprobe.sweeps.folders import check_writable, finish, restore
+from mechprobe.sweeps.job import Job
+from mechprobe.sweeps.outcome import Sweep, conclude, write_differences
+from mechprobe.sweeps.runs import grouped
+from mechprobe.sweeps.sources import Placement
+from mechprobe.sweeps.worker import Outputs, Worker
 from mechprobe.text import visible
 
-Backend = Callable[[Source, Sequence[Bundle], Runtime], Delivery]
+
+def execute(
+    jobs: Sequence[Job],
+    shard: slice,
+    out: Path,
+    runtime: Runtime,
+    placement: Placement,
+    command: str = "",
+) -> Sweep:
+    """Do what is missing of a shard's jobs, a model at a time. Only a failure to write stops it."""
+    for job in jobs[shard]:
+        job.take_stock()
+        for run in job.runs:
+            restore(run)
+        if job.error:
+            _fail(job, job.error)
+    left = {job: job.tokens * job.source.parameters for job in jobs[shard] if job.cost().models}
+    count, total, started = len(left), sum(left.values()), time.monotonic()
+    if left:
+        check_writable(out)
+    with connected(placement.ray) if left and placement.ray else nullcontext() as ray:
+        for own in grouped(left, lambda job: job.source):
+            families = grouped(
+                own, lambda job: (id(job.family[0]), id(job.edits), id(job.analyses))
+            )
+            done = on_ray(ray, families, runtime, placement) if ray else _here(families, runtime)
+            with closing(done):
+                for job, outputs in done:
+                    _write(job, outputs, command)
+                    del left[job], outputs
+                    if runtime.progress and count > 1:
+                        rest = sum(left.values())
+                        seconds = round((time.monotonic() - started) * rest / max(total - rest, 1))
+                        more = f"; {timedelta(seconds=seconds)} left in all" if rest else ""
+                        announce(f"[{count - len(left)}/{count}] {job.task.name}{more}")
+    write_differences(jobs)
+    runs, all_runs = ([run for job in some for run in job.runs] for some in (jobs[shard], jobs))
+    return conclude(out, runs, all_runs)
 
 
-def in_process(source: Source, bundles: Sequence[Bundle], runtime: Runtime) -> Delivery:
-    """One model's orders, one after another."""
+def _here(
+    families: list[list[Job]], runtime: Runtime
+) -> Generator[tuple[Job, Outputs], None, None]:
+    source = families[0][0].source
     worker = Worker(source.load, runtime)
     if runtime.progress:
-        announce(f"Loading {source.name}")
+        announce(f"Loading {source.label}")
     try:
-        for bundle in bundles:
-            yield from worker.deliver(bundle)
+        for jobs in families:
+            yield from zip(jobs, worker.do(jobs), strict=True)
     finally:
         worker.release()
 
 
-def missing(jobs: Sequence[Job]) -> list[Order]:
-    """What is left to do. Runs that are there, or can't be done, are marked so."""
-    orders = []
-    for number, job in enumerate(jobs):
-        if job.error:
-            _fail(job, job.error)
-            continue
-        numbers = [n for n, run in enumerate(job.runs) if not resume(run)]
-        if (activations := lacks_activations(job)) or numbers:
-            member = job.family.index(job.task)
-            orders.append(
-                Order(number, job.family, member, job.edits, job.analyses, numbers, activations)
-            )
-    return orders
-
-
-def lacks_activations(job: Job) -> bool:
-    """Whether activations are to be kept, and their file is missing or damaged."""
-    try:
-        return job.saved is not None and load_activations(job.saved) is None
-    except MechprobeError:
-        return True
-
-
-def execute(
-    jobs: Sequence[Job], orders: Sequence[Order], runtime: Runtime, backend: Backend, command: str
-) -> None:
-    """Carry out the orders, a model at a time. Only a failure to write stops them."""
-    costs = {o.number: jobs[o.number].tokens * jobs[o.number].source.parameters for o in orders}
-    total, started, count = sum(costs.values()), time.monotonic(), itertools.count(1)
-    for source, same in itertools.groupby(orders, lambda order: jobs[order.number].source):
-        with closing(backend(source, _bundles(same), runtime)) as delivery:
-            for number, products in delivery:
-                _write(jobs[number], products, command)
-                del costs[number], products
-                if runtime.progress and len(orders) > 1:
-                    left = sum(costs.values())
-                    seconds = round((time.monotonic() - started) * left / (total - left))
-                    announce(
-                        f"[{next(count)}/{len(orders)}] {jobs[number].task.name}"
-                        + (f"; {timedelta(seconds=seconds)} left in all" if left else "")
-                    )
-
-
-def _bundles(orders: Iterable[Order]) -> list[Bundle]:
-    bundles: dict[tuple[int, int], list[Order]] = {}
-    for order in orders:
-        bundles.setdefault((id(order.family[0]), id(order.edits)), []).append(order)
-    return list(bundles.values())
-
-
-def _write(job: Job, products: Iterable[Product], command: str) -> None:
-    for product in products:
-        if isinstance(product, Failure):
-            _fail(job, product.message)
-        elif isinstance(product, Activations) and job.saved is not None:
-            product.save(job.saved)
-        elif isinstance(product, tuple):
-            finish(job.runs[product[0]], product[1], command)
+def _write(job: Job, outputs: Outputs, command: str) -> None:
+    for output in outputs:
+        if isinstance(output, str):
+            _fail(job, output)
+        elif not isinstance(output, Activations):
+            finish(job.runs[job.missing[0]], output, command)
+        elif job.keep:
+            output.save(job.keep)
 
 
 def _fail(job: Job, message: str) -> None:

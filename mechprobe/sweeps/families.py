@@ -16,12 +16,10 @@ _LEAST_SHARE = 1 / 3
 # Every capture of a member tokenises the whole family.
 _LARGEST = 16
 
-Family = tuple[Task, ...]
-
 
 def find_families(
     tasks: Sequence[Task], heads: Sequence[int], sizes: Sequence[int], memory_gb: float
-) -> list[Family]:
+) -> list[tuple[Task, ...]]:
     """Each task's family: those under one head, as many as have room for activations of `sizes`."""
     growing: dict[int, list[int]] = {}
     members = []

@@ -38,45 +38,51 @@ def check_writable(out: Path) -> None:
         ) from error
 
 
-def stored_result(folder: Path, key: str) -> xr.Dataset | None:
-    """The folder's result, if it is undamaged and was made from the inputs with this key."""
+def stored_result(run: Run) -> xr.Dataset | None:
+    """The result in the run's folder, if it is undamaged and was made from the run's inputs."""
     try:
-        result = load_result(folder / RESULT_FILE)
+        result = load_result(run.folder / RESULT_FILE)
     except MechprobeError:
         return None
-    return result if result.attrs.get("key") == key else None
+    return with_revision(run, result) if result.attrs.get("key") == run.key else None
 
 
-def resume(run: Run) -> bool:
-    """Whether the run is done already. If so, a missing or damaged table or figure is redrawn."""
-    if (result := stored_result(run.folder, run.key)) is None:
-        if (file := run.folder / RESULT_FILE).exists():
-            logging.getLogger(__name__).warning("%s is damaged, so its run is done again.", file)
-        return False
-    if "incomplete" in result.attrs:
-        return False
-    for name, write in _derived_files(result).items():
-        if not _is_sound(run.folder / name, write):
-            write(run.folder / name)
-    _remove_drafts(run.folder)
-    run.status = "reused"
-    return True
+def with_revision(run: Run, result: xr.Dataset) -> xr.Dataset:
+    """A key holds a commit. The result also says what the user called it, for figures' legends."""
+    return with_attributes(result, revision=run.revision) if run.revision else result
+
+
+def is_done(run: Run) -> bool:
+    """Whether the run's whole result is on disk."""
+    if (result := stored_result(run)) is None and (file := run.folder / RESULT_FILE).exists():
+        logging.getLogger(__name__).warning("%s is damaged, so its run is done again.", file)
+    return result is not None and "incomplete" not in result.attrs
+
+
+def restore(run: Run) -> None:
+    """Make again whichever of a reused run's tables and figures is missing or damaged."""
+    if run.status == "reused":
+        for name, write in derived_files(load_result(run.folder)).items():
+            if not _is_sound(run.folder / name, write):
+                write(run.folder / name)
+        _remove_drafts(run.folder)
 
 
 def finish(run: Run, result: xr.Dataset, command: str) -> None:
     """Store a run's result."""
-    _write(run.folder, with_attributes(result, key=run.key, command=command))
+    _write(run, with_attributes(with_revision(run, result), key=run.key, command=command))
     run.status = "new"
     if cause := result.attrs.get("incomplete"):
         run.status, run.error = "failed", f"{cause} The rest is in {run.folder}."
 
 
-def _write(folder: Path, result: xr.Dataset) -> None:
+def _write(run: Run, result: xr.Dataset) -> None:
     """Write a run's files beside its folder, then move them in at once."""
+    folder = run.folder
     draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex}.tmp")
     # One level down, where nothing looks for results.
     files = draft / "run"
-    writers = _derived_files(result) | {RESULT_FILE: partial(save_result, result)}
+    writers = derived_files(result) | {RESULT_FILE: partial(save_result, result)}
     try:
         for name, write in writers.items():
             write(files / name)
@@ -87,7 +93,7 @@ def _write(folder: Path, result: xr.Dataset) -> None:
                 (files / name).replace(folder / name)
     except (OSError, MechprobeError) as error:
         # Another process that finished the same run first has removed this draft.
-        if stored_result(folder, result.attrs["key"]) is None:
+        if stored_result(run) is None:
             cause = error.__cause__ or error
             raise MechprobeError(
                 f"Can't write {folder}: {getattr(cause, 'strerror', None) or cause}. Check the "
@@ -119,20 +125,15 @@ def _is_sound(file: Path, write: _Writer) -> bool:
         return False
 
 
-def _derived_files(result: xr.Dataset) -> dict[str, _Writer]:
+def derived_files(result: xr.Dataset) -> dict[str, _Writer]:
+    """By file name, what writes each of a result's figures and tables."""
     summary = summary_of(result)
-    tables: dict[str, _Writer] = {
-        f"{name}.csv": partial(write_table, table=table, version=kind.version)
-        for name, (table, kind) in summary.tables().items()
-    }
-    return tables | {name: drawing(draw) for name, draw in figure_files(summary).items()}
+    files: dict[str, _Writer] = {n: partial(_draw, f) for n, f in figure_files(summary).items()}
+    for name, (table, kind) in summary.tables().items():
+        files[f"{name}.csv"] = partial(write_table, table=table, version=kind.version)
+    return files
 
 
-def drawing(draw: Callable[[], Figure]) -> _Writer:
-    """What writes a figure as a PNG file."""
-
-    def write(path: Path) -> None:
-        with atomic_path(path) as temporary:
-            draw().savefig(temporary, format="png")
-
-    return write
+def _draw(figure: Callable[[], Figure], path: Path) -> None:
+    with atomic_path(path) as temporary:
+        figure().savefig(temporary, format="png")

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -23,7 +23,7 @@ class Run:
 
     `protocol` is a probe's protocol, or the name of another analysis.
     `status` is `new` if this sweep did the run and `reused` if it was already there. A run that
-    `failed` has the reason in `error`.
+    `failed` has the reason in `error`. `revision` is the one that was asked for, if any.
     """
 
     task: str
@@ -34,6 +34,7 @@ class Run:
     folder: Path
     status: Literal["missing", "new", "reused", "failed"] = "missing"
     error: str = ""
+    revision: str = ""
 
     def __str__(self) -> str:
         return " \N{MIDDLE DOT} ".join(
@@ -78,3 +79,11 @@ def told_apart(names: Sequence[str]) -> list[str]:
     """The names, with a number after any that repeats an earlier one."""
     counts = [names[: i + 1].count(name) for i, name in enumerate(names)]
     return [name if n == 1 else f"{name} ({n})" for name, n in zip(names, counts, strict=True)]
+
+
+def grouped(items: Iterable[Any], identity: Callable[[Any], Hashable]) -> list[list[Any]]:
+    """The items that have one identity, in the order of their first."""
+    groups: dict[Hashable, list[Any]] = {}
+    for item in items:
+        groups.setdefault(identity(item), []).append(item)
+    return list(groups.values())

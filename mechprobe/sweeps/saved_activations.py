@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from mechprobe.analyses.probing.estimates import Estimates
-from mechprobe.analyses.probing.probe import Probe
 from mechprobe.engine.runtime import Runtime
 from mechprobe.errors import MechprobeError
 from mechprobe.results.activations import Activations, load_activations
-from mechprobe.sweeps.folders import check_writable, finish, resume
+from mechprobe.sweeps.folders import check_writable, finish, is_done, restore
 from mechprobe.sweeps.outcome import Sweep, conclude
 from mechprobe.sweeps.runs import Run, edits_name, new_run, told_apart
 
@@ -19,10 +18,10 @@ _log = logging.getLogger(__name__)
 
 
 def probe_saved(
-    files: Sequence[Path], out: Path, analyses: Sequence[Probe], runtime: Runtime, command: str
+    files: Sequence[Path], out: Path, analyses: Sequence[Any], memory_gb: float, command: str
 ) -> Sweep:
-    """A run per file and protocol, keyed by the file's content."""
-    runs: dict[str, Run] = {}
+    """A run per file and `Probe`, keyed by the file's content."""
+    runs, runtime = dict[str, Run](), Runtime(memory_gb=memory_gb, progress=True)
     settings: dict[tuple[str, str], list[Any]] = {}
     for file in files:
         try:
@@ -40,7 +39,11 @@ def probe_saved(
         for analysis in analyses:
             run = new_run(out, *label, analysis.name, {"activations": digest} | analysis.options())
             run.model = _model_name(acts, settings)
-            if runs.setdefault(run.key, run) is not run or resume(run):
+            if runs.setdefault(run.key, run) is not run:
+                continue
+            if is_done(run):
+                run.status = "reused"
+                restore(run)
                 continue
             try:
                 estimates = estimates or Estimates(acts, analysis.seed, runtime)

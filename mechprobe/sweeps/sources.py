@@ -2,33 +2,51 @@
 
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from mechprobe.errors import MechprobeError
-from mechprobe.models.devices import HALF, half_dtype
+from mechprobe.models.devices import HALF, dtype_name, half_dtype
 from mechprobe.models.loading.load import ModelSource, load_checkpoint, load_model, open_checkpoint
 from mechprobe.models.model import Model
+from mechprobe.sweeps.connect import check_address, half_on_cluster
 
 
 @dataclass(frozen=True)
 class Placement:
-    """`load_model`'s options."""
+    """Where the models run, as `sweep` takes it."""
 
     device: str | torch.device | None = None
     dtype: str | torch.dtype | None = None
     gpus: int = 1
-    revision: str | None = None
+    ray: str | None = None
+    replicas: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.gpus < 1:
+            raise MechprobeError(f"gpus can't be {self.gpus}. Give 1 or more.")
+        if self.ray is not None:
+            check_address(self.ray)
+        if self.replicas is not None and (self.ray is None or self.replicas < 1):
+            raise MechprobeError("replicas takes 1 or more, and needs ray. Or leave it out.")
+
+    @cached_property
+    def half(self) -> torch.dtype:
+        """The kind of half precision that the GPUs there have."""
+        return half_on_cluster(self.ray) if self.ray else half_dtype()
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Source:
-    """A model before loading. It isn't `reproducible` if the user has left hooks on it."""
+    """A model before loading. It isn't `reproducible` if the user has left hooks on it.
+
+    `revision` is a commit or a hash, and `asked` is what the user called it.
+    """
 
     name: str
     revision: str
@@ -37,56 +55,54 @@ class Source:
     parameters: int
     load: Callable[[], Model]
     reproducible: bool = True
+    asked: str = ""
+    label: str = ""
+
+    def identity(self) -> tuple[str, str, str]:
+        """A folder's revision is a hash of its files, so the path to it doesn't matter."""
+        name = Path(self.name).name if Path(self.name).is_dir() else self.name
+        return name, self.revision, dtype_name(self.cfg.dtype)
 
 
-def open_source(
-    source: ModelSource,
-    placement: Placement,
-    *,
-    elsewhere: bool,
-    half_there: Callable[[], torch.dtype] = half_dtype,
-) -> Source:
-    """Read all but the weights. A model that will run `elsewhere` needs no GPU here.
+def open_sources(
+    models: Sequence[ModelSource], revisions: Sequence[Any], at: Placement, dry_run: bool = False
+) -> list[Source]:
+    """Each model at each revision, with all read but the weights."""
+    sources = []
+    for model in models:
+        for revision in revisions:
+            if not isinstance(revision, str | None):
+                raise MechprobeError(f"revision can't be {revision!r}. Name a branch or a commit.")
+            source = _open(model, revision, at, elsewhere=dry_run or bool(at.ray))
+            source.asked = revision or ""
+            source.label = source.name + f"@{revision}" * bool(revision and len(revisions) > 1)
+            sources.append(source)
+    return sources
 
-    If its size calls for half precision, `half_there` says which kind the GPUs there have.
-    """
-    if not isinstance(source, str | os.PathLike):
-        return _loaded(load_model(source, **vars(placement)))
-    if placement.gpus < 1:
-        raise MechprobeError(f"gpus can't be {placement.gpus}. Give 1 or more.")
-    here = dataclasses.replace(placement, device="cpu", gpus=1) if elsewhere else placement
-    opened = open_checkpoint(source, **vars(here))
-    load = partial(load_checkpoint, opened)
+
+def _open(given: ModelSource, revision: str | None, at: Placement, elsewhere: bool) -> Source:
+    """A model that will run `elsewhere` needs no GPU here."""
+    options: dict[str, Any] = {"device": at.device, "dtype": at.dtype, "gpus": at.gpus}
+    if not isinstance(given, str | os.PathLike):
+        model = load_model(given, revision=revision, **options)
+        # Its weights may have changed since it was loaded, so they are hashed as they are now.
+        known = (model.name, model.fingerprint(), model.cfg, model.tokenizer, model.parameters)
+        return Source(*known, lambda: model, reproducible=not model.left_hooks)
+    here = options | {"device": "cpu", "gpus": 1} if elsewhere else options
+    opened = open_checkpoint(given, revision=revision, **here)
+    name, load = opened.name, partial(load_checkpoint, opened)
     if elsewhere:
-        by_size = placement.dtype in (None, "auto") and opened.cfg.dtype in HALF
-        if by_size and str(placement.device) != "cpu":
-            opened.cfg.dtype = half_there()
-        is_folder = Path(opened.name).is_dir()
-        pinned = dataclasses.replace(
-            placement, dtype=opened.cfg.dtype, revision=None if is_folder else opened.revision
-        )
-        location = str(Path(opened.name).resolve()) if is_folder else opened.name
-        load = partial(_load_again, location, pinned, opened.name, opened.revision)
-    return Source(
-        opened.name, opened.revision, opened.cfg, opened.tokenizer, opened.parameters, load
-    )
+        if at.dtype in (None, "auto") and opened.cfg.dtype in HALF and str(at.device) != "cpu":
+            opened.cfg.dtype = at.half
+        is_folder = Path(name).is_dir()
+        options |= {"dtype": opened.cfg.dtype, "revision": None if is_folder else opened.revision}
+        location = str(Path(name).resolve()) if is_folder else name
+        load = partial(_load_again, location, options, name, opened.revision)
+    return Source(name, opened.revision, opened.cfg, opened.tokenizer, opened.parameters, load)
 
 
-def _loaded(model: Model) -> Source:
-    """Its weights may have changed since it was loaded, so they are hashed as they are now."""
-    return Source(
-        model.name,
-        model.fingerprint(),
-        model.cfg,
-        model.tokenizer,
-        model.parameters,
-        lambda: model,
-        reproducible=not model.left_hooks,
-    )
-
-
-def _load_again(location: str, placement: Placement, name: str, revision: str) -> Model:
-    checkpoint = open_checkpoint(location, **vars(placement))
+def _load_again(location: str, options: dict[str, Any], name: str, revision: str) -> Model:
+    checkpoint = open_checkpoint(location, **options)
     if checkpoint.revision != revision:
         raise MechprobeError(
             f"A worker's {location} differs from the driver's. Put the same files on every node."
