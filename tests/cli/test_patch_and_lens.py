@@ -42,6 +42,8 @@ def command(llama_folder, table, tmp_path, capsys):
             "--sites head_out --method screened --max-pairs 12",
             {"sites": "head_out", "method": "screened", "max_pairs": 12},
         ),
+        ("patch", "--sites neuron --layers 2", {"sites": "neuron", "layers": 2}),
+        ("lens", "--sites neuron", {"sites": "neuron"}),
         ("lens", "--skip mlp_out:1", {"edits": mp.Skip("mlp_out", 1)}),
     ],
 )

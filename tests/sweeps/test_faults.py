@@ -21,7 +21,7 @@ from tests.sweeps.helpers import (
 def processes():
     """Children that are forked from one server, which imports the libraries once."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["mechprobe.runner.sweep"])
+    context.set_forkserver_preload(["mechprobe.sweeps.sweep"])
     return context
 
 

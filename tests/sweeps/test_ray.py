@@ -1,5 +1,6 @@
 """Real Ray clusters, on loopback. `kept_private` keeps them from reaching any other address."""
 
+import dataclasses
 import ipaddress
 import os
 import re
@@ -15,9 +16,10 @@ import torch
 
 import mechprobe as mp
 from mechprobe.cli import main
-from mechprobe.sweeps import cluster, execute
+from mechprobe.sweeps import cluster, connect, execute
 from mechprobe.sweeps.connect import NODE_OPTIONS, kept_private
-from mechprobe.sweeps.sources import Placement
+from mechprobe.sweeps.sources import Placement, open_sources
+from tests.checkpoints import save_checkpoint
 from tests.sweeps.helpers import SMALL, assert_same_runs
 from tests.sweeps.llama2 import save_config
 
@@ -108,7 +110,7 @@ def test_a_large_model_gets_the_half_precision_of_the_workers_gpus(
     driver = os.getpid()
     monkeypatch.setitem(NODE_OPTIONS, "num_gpus", 1)
     monkeypatch.setattr(
-        cluster, "half_dtype", lambda: torch.bfloat16 if os.getpid() == driver else torch.float16
+        connect, "half_dtype", lambda: torch.bfloat16 if os.getpid() == driver else torch.float16
     )
     options = ["--model", str(tmp_path / "7b"), "--out", str(tmp_path / "out"), "--ray", "local"]
     assert main(["probe", str(task_file), *options, "--dry-run"]) == 0
@@ -123,10 +125,7 @@ def test_an_address_where_nothing_listens_is_a_quick_error(llama, task, tmp_path
 
 
 def test_a_worker_refuses_other_files_under_the_same_path(tmp_path):
-    from mechprobe.sweeps.sources import open_source
-    from tests.checkpoints import save_checkpoint
-
-    source = open_source(save_checkpoint(tmp_path), Placement(), elsewhere=True)
+    (source,) = open_sources([save_checkpoint(tmp_path)], [None], Placement(ray="local"))
     save_checkpoint(tmp_path, seed=1)
     with pytest.raises(mp.MechprobeError, match="differs from the driver's"):
         source.load()
@@ -148,11 +147,13 @@ GPUS = [{"CPU": 4}, {"CPU": 32, "GPU": 8}, {"CPU": 32, "GPU": 3}]
     ],
 )
 def test_replicas_fit_the_nodes(nodes, placement, replicas, expected):
-    count, needs = cluster.replica_needs(nodes, placement, replicas)
+    count, needs = cluster.replica_needs(
+        nodes, dataclasses.replace(placement, ray="local", replicas=replicas)
+    )
     assert (count, needs["num_gpus"], needs["num_cpus"]) == expected
 
 
 @pytest.mark.parametrize("placement", [Placement(gpus=9), Placement(device="cuda:1")])
 def test_a_replica_that_could_never_start_is_refused(placement):
     with pytest.raises(mp.MechprobeError, match="GPU"):
-        cluster.replica_needs(GPUS, placement, None)
+        cluster.replica_needs(GPUS, placement)

@@ -9,12 +9,10 @@ import pytest
 import torch
 
 import mechprobe as mp
-from mechprobe.analyses.probing.probe import Probe
 from mechprobe.edits.adapter import Adapter
-from mechprobe.locations.cells import Cells
 from mechprobe.sweeps import runs, sources
 from mechprobe.sweeps.plan import plan
-from mechprobe.sweeps.sources import Placement, open_source
+from mechprobe.sweeps.sources import Placement, open_sources
 from tests.checkpoints import llama_tokenizer, save_checkpoint
 from tests.sweeps.helpers import SMALL, assert_same_runs
 
@@ -52,10 +50,9 @@ def test_the_same_sweep_does_only_what_is_missing(
 
 def test_every_input_changes_the_folder(llama_folder, task, tmp_path):
     def folder(model=llama_folder, task=task, edits=(), protocol="paper", dtype=None, **options):
-        source = open_source(model, Placement(dtype=dtype), elsewhere=False)
-        cells = Cells(*(options.pop(name, None) for name in ("sites", "layers", "positions")))
+        (source,) = open_sources([model], [None], Placement(dtype=dtype))
         memory_gb, _ = options.pop("memory_gb", 4.0), options.pop("batch_size", None)
-        analysis = Probe(cells=cells, protocol=protocol, **options)
+        analysis = mp.Probe(protocol=protocol, **options)
         (job,) = plan([task], [source], [edits], [analysis], tmp_path, False, memory_gb)
         return job.runs[0].folder
 
@@ -193,6 +190,11 @@ def test_models_and_edits_of_one_name_are_not_averaged_together(task, tmp_path):
         ({"batch_size": 0}, "batch_size"),
         ({"ray": "head"}, "HOST:PORT"),
         ({"replicas": 2}, "needs ray"),
+        ({"analysis": "transfer"}, "needs a second task"),
+        ({"analysis": "dose_response"}, "needs the option steer"),
+        ({"analysis": "lens", "controls": True}, "Lens has no option controls"),
+        ({"analysis": print}, "Choose from probe"),
+        ({"revision": [1000]}, "revision can't be 1000"),
     ],
 )
 def test_a_bad_option_is_refused_before_any_work(
