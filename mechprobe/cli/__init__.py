@@ -3,28 +3,31 @@
 import io
 import logging
 import os
+import signal
 import sys
+import threading
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import tyro
 
-from mechprobe.cli import analyses, probe  # noqa: F401  # Defining a command makes it known.
+from mechprobe.cli.analyses import demo
 from mechprobe.cli.check import check
 from mechprobe.cli.command import Command
 from mechprobe.cli.convert import convert
-from mechprobe.cli.doctor import doctor
-from mechprobe.cli.generate import generate
+from mechprobe.cli.doctor import Doctor
+from mechprobe.cli.generate import Generate
 from mechprobe.cli.help import readable
 from mechprobe.cli.report import report
-from mechprobe.cli.toy import toy
+from mechprobe.cli.toy import Toy
 from mechprobe.errors import MechprobeError
 from mechprobe.text import visible
 
 _COMMANDS: dict[str, Callable[..., Any]] = {
-    "demo": probe.demo,
+    "demo": demo,
     **{command.name: command for command in Command.__subclasses__()},
-    **{command.__name__: command for command in (check, convert, generate, report, toy, doctor)},
+    **{c.__name__.lower(): c for c in (check, convert, Generate, report, Toy, Doctor)},
 }
 
 
@@ -43,6 +46,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logger, handler = logging.getLogger("mechprobe"), logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Visible())
     logger.addHandler(handler)
+    undo = ExitStack()
+    undo.callback(logger.removeHandler, handler)
+    if threading.current_thread() is threading.main_thread():
+        # A scheduler's SIGTERM acts as Ctrl-C, so that work under way is kept.
+        usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        undo.callback(signal.signal, signal.SIGTERM, usual)
     try:
         _refuse_repeats(sys.argv[1:] if arguments is None else arguments)
         status = tyro.extras.subcommand_cli_from_dict(
@@ -52,7 +61,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             args=arguments,
             config=(tyro.conf.FlagCreatePairsOff,),
         )
-        status = status.run() if isinstance(status, Command) else status
+        # A function has run by now. A class has only taken its flags.
+        status = status.run() if hasattr(status, "run") else status
         sys.stdout.flush()
     except MechprobeError as error:
         print(f"mechprobe: {error}", file=sys.stderr)
@@ -64,7 +74,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("mechprobe: interrupted. Run the same command again to go on.", file=sys.stderr)
         return 130
     finally:
-        logger.removeHandler(handler)
+        undo.close()
     return status or 0
 
 

@@ -1,18 +1,120 @@
 """The analyses' commands. A new option is one more field, and a new analysis one more class."""
 
+import dataclasses
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from tyro.conf import OmitArgPrefixes
 
-from mechprobe.cli.command import Command
-from mechprobe.cli.flags import Where
+import mechprobe as mp
+from mechprobe.arguments import several
+from mechprobe.cli.command import Command, warn_of
+from mechprobe.cli.flags import Where, flag, given_flags
 from mechprobe.errors import MechprobeError
+from mechprobe.locations.positions import LAST
+from mechprobe.locations.spans import QUESTION
+from mechprobe.probes.protocols import check_protocol
 
 if TYPE_CHECKING:
     from mechprobe.sweeps.outcome import Sweep
+
+# Flags of probe that reach the analysis in another form, or not at all.
+_OWN = ("only_controls", "false_answer", "patch_method", "test", "erase", "keep_activations")
+_WITHOUT_MODEL = {"tasks", "out", "protocol", "seed", "controls", "only_controls", "memory_gb"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Probe(Command):
+    """Map the bits of each task's label by site, layer and token. Does only what is missing.
+
+    In place of tasks it takes kept activations (.safetensors), and probes them with no model.
+    """
+
+    name = "probe"
+    where: OmitArgPrefixes[Where] = Where()
+    # Any of calibrated, paper and paper-code. One capture serves them all.
+    protocol: tuple[str, ...] = ("calibrated",)
+    controls: bool = False  # Add shuffled labels, random weights, a bag of tokens, prompt length.
+    # Add just these: shuffled_labels, random_weights, beyond_tokens, bag_of_tokens, prompt_length.
+    only_controls: tuple[str, ...] = ()
+    # One for each task. Also map the task with this in place of its true answer. If that reads the
+    # same, the map shows which word was named, and not whether it is true.
+    false_answer: tuple[str, ...] = ()
+    patch: bool = False  # Also patch each cell with its twin's activation, and say if it is used.
+    # screened, the default, measures the cells that a gradient says could matter; exact, all.
+    patch_method: Literal["screened", "exact"] | None = None
+    max_pairs: int | None = None  # Patch at most this many pairs. The default is 60.
+    test: tuple[str, ...] = ()  # Also test the frozen probes on these files, read in the same way.
+    erase: bool = False  # Test whether the model uses the label, by erasing it at six layers.
+    erase_layers: str | None = None  # Erase at these layers instead, such as 4,8,12.
+    erase_onward: bool = False  # Erase from each layer to the last.
+    # The tokens to erase at, as in --positions. The default is the question, or the last token
+    # where there is none. all takes in the evidence and the answer.
+    erase_positions: str | None = None
+    keep_activations: bool = False  # Save each capture in the output folder.
+
+    def read(self) -> "list[mp.ProbeTask]":
+        tasks, answers = super().read(), self.false_answer
+        if answers and len(answers) != len(tasks):
+            raise MechprobeError(
+                f"--false-answer takes one answer for each task, and got {len(answers)} for "
+                f"{len(tasks)}. Give them in the tasks' order, or pick tasks with --task."
+            )
+        return [*tasks, *map(mp.tasks.with_false_answer, tasks, answers)]
+
+    def analyses(self, tasks: "Sequence[mp.ProbeTask]") -> "list[mp.Analysis]":
+        """A probe for each protocol, and a transfer to each tested task."""
+        from mechprobe.analyses.study import Scope
+        from mechprobe.analyses.transfer.fit import PROTOCOL
+
+        options = {name: v for name, v in self.options().items() if not name.startswith(_OWN)}
+        options["controls"] = self.only_controls or self.controls
+        options["patch"] = self.patch_method or self.patch or self.max_pairs is not None
+        layers, at, onward = self.erase_layers, self.erase_positions, self.erase_onward
+        if self.erase or onward or layers is not None or at not in (None, QUESTION):
+            at = at or (LAST if any(task.prompts for task in tasks) else QUESTION)
+            options["usage"] = mp.Erase(layers=layers, positions=at, onward=onward, seed=self.seed)
+        protocols = several("--protocol", self.protocol)
+        analyses = [mp.Probe(**options | {"protocol": name}) for name in protocols]
+
+        if self.test and PROTOCOL not in protocols:
+            raise MechprobeError(f"--test needs --protocol {PROTOCOL}.")
+        warn_of(tested := [task for source in self.test for task in self.reading.read(source)])
+        shared = {field.name: options.get(field.name) for field in dataclasses.fields(Scope)}
+        return [*analyses, *(mp.Transfer(**shared, seed=self.seed, test=task) for task in tested)]
+
+    def run(self) -> int:
+        for name in self.protocol:
+            check_protocol(name)
+        if not any(kept := [name.endswith(".safetensors") for name in self.tasks]):
+            return super().run()
+        if not all(kept):
+            raise MechprobeError("Give task files or kept activations, not both in one command.")
+        for name, value in given_flags(self).items():
+            if name not in _WITHOUT_MODEL and (name, value) != ("positions", QUESTION):
+                raise MechprobeError(
+                    f"Kept activations are probed as they were captured, so {flag(name)} doesn't "
+                    "apply. They take --protocol, --seed, --controls and --memory-gb."
+                )
+
+        from mechprobe.sweeps.saved_activations import probe_saved
+
+        files, memory_gb = list(map(Path, self.tasks)), self.sweeping.memory_gb
+        return self.show(probe_saved(files, self.out, self.analyses(()), memory_gb, self.line()))
+
+
+def demo(out: Path = Path("runs/demo")) -> int:
+    """Find where a small model holds a password that it has just read, and where it uses it.
+
+    Args:
+        out: Where to write the results.
+    """
+    # Random weights would cost a second map, and the bits beyond the tokens a third.
+    cheap = ("bag_of_tokens", "prompt_length")
+    return Probe(tasks=("passwords",), out=out, only_controls=cheap, patch=True, max_pairs=24).run()
 
 
 @dataclass(frozen=True, kw_only=True)

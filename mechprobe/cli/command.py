@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from tyro.conf import OmitArgPrefixes, Positional
 
+import mechprobe as mp
 from mechprobe.arguments import several
 from mechprobe.cli.flags import Editing, Models, Sweeping, flag, given_flags
 from mechprobe.cli.reading import Reading
@@ -18,9 +19,7 @@ from mechprobe.locations.cells import Cells
 from mechprobe.sweeps.runs import parse_shard
 
 if TYPE_CHECKING:
-    from mechprobe.analyses.analysis import Analysis
     from mechprobe.sweeps.outcome import Sweep
-    from mechprobe.tasks.task import Task
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +51,7 @@ class Command:
         # A shell passes \n on as two characters, where a line break is meant.
         return own | {"template": self.template and self.template.replace("\\n", "\n")}
 
-    def read(self) -> "list[Task]":
+    def read(self) -> "list[mp.ProbeTask]":
         """The tasks that were chosen."""
         if not self.tasks:
             raise MechprobeError(
@@ -66,7 +65,7 @@ class Command:
             )
         return [task for task in tasks if not self.task or task.name in self.task]
 
-    def analyses(self, tasks: "Sequence[Task]") -> "list[Analysis]":
+    def analyses(self, tasks: "Sequence[mp.ProbeTask]") -> "list[mp.Analysis]":
         """What to run on them."""
         from mechprobe.sweeps.sweep import as_analysis
 
@@ -95,7 +94,7 @@ class Command:
         warn_of(list({job.task.digest(): job.task for job in jobs}.values()))
         if how.dry_run:
             print_plan(jobs[shard], how.memory_gb)
-            return 2 if any(job.error for job in jobs[shard]) else 0
+            return 2 if any(run.error for job in jobs[shard] for run in job.runs) else 0
         return self.show(execute(jobs, shard, self.out, runtime, at, self.line(model=models.model)))
 
     def show(self, done: "Sweep") -> int:
@@ -114,7 +113,7 @@ class Command:
         return shlex.join(map(str, words))
 
 
-def warn_of(tasks: "Sequence[Task]") -> None:
+def warn_of(tasks: "Sequence[mp.ProbeTask]") -> None:
     """Show the audit's warnings. One that recurs is shown once, with a count."""
     from mechprobe.tasks.audit import audit_all
 

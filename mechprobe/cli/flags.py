@@ -4,14 +4,12 @@ import dataclasses
 from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
+import mechprobe as mp
 from mechprobe.arguments import as_indices
 from mechprobe.errors import MechprobeError
 from mechprobe.models import DEFAULT_MODEL
-
-if TYPE_CHECKING:
-    from mechprobe.edits.edit import Edit
 
 
 @dataclass(frozen=True)
@@ -52,16 +50,15 @@ class Editing:
     replace: Literal["zero", "mean"] = "zero"  # What stands in for a skipped output.
     adapter: Path | None = None  # A saved adapter, added to every run but that of --skip none.
 
-    def edit_sets(self) -> "list[list[Edit]]":
+    def edit_sets(self) -> "list[list[mp.Edit]]":
         """The edits of each run."""
-        from mechprobe.edits.adapter import load_adapter
         from mechprobe.edits.skip import parse_skip
 
         if self.replace != "zero" and not self.skip:
             raise MechprobeError("--replace says what stands in for --skip. Give that too.")
         if self.adapter is not None and set(self.skip) == {"none"}:
             raise MechprobeError("--skip none is the intact model. Leave it out to use --adapter.")
-        repair: list[Edit] = [] if self.adapter is None else [load_adapter(self.adapter)]
+        repair: list[mp.Edit] = [] if self.adapter is None else [mp.load_adapter(self.adapter)]
         return [
             [*(parse_skip(part, self.replace) for part in text.split("+")), *repair]
             if text != "none"

@@ -2,11 +2,8 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
-import pandas as pd
-
-from mechprobe.analyses.behaviour.scores import MEASURES, Scores, pooled, save_scores
+from mechprobe.analyses.behaviour.scores import Scores, pooled, save_scores
 from mechprobe.analyses.behaviour.summary import AccuracySummary
 from mechprobe.analyses.summaries import summary_of
 from mechprobe.models.devices import dtype_name
@@ -41,9 +38,10 @@ def print_plan(jobs: Sequence[Job], memory_gb: float) -> None:
     """Each run, and what those that are missing would take."""
     for job in jobs:
         job.take_stock()
+        tokens = job.cost().tokens + job.cost().captured
         for run in job.runs:
-            state = "fails" if job.error else "to do" if run.status == "missing" else "done "
-            _print(f"{state}  {run}: {job.error or f'{job.tokens:,} tokens'}")
+            state = {"failed": "fails", "missing": "to do", "reused": "done "}[run.status]
+            _print(f"{state}  {run}: {run.error or f'{tokens:,} tokens to go'}")
     for source in dict.fromkeys(job.source for job in jobs):
         size = f"{source.parameters:,} parameters in {dtype_name(source.cfg.dtype)}"
         _print(f"Model: {source.label}, {size}.")
@@ -53,12 +51,12 @@ def print_plan(jobs: Sequence[Job], memory_gb: float) -> None:
         (c.models * j.source.parameters * j.source.cfg.dtype.itemsize for j, c in waiting),
         default=0,
     )
-    tokens = {"capture": sum(c.captured for c in costs), "run": sum(c.tokens for c in costs)}
+    totals = {"capture": sum(c.captured for c in costs), "run": sum(c.tokens for c in costs)}
     largest = max((c.memory for c in costs), default=0)
     spills = any(job.capture.memory > memory_gb * 1e9 for job, _ in waiting)
     _print(
         f"Runs: {sum(len(j.missing) for j in jobs)} to do of {sum(len(j.runs) for j in jobs)}.",
-        f"Tokens: {', and '.join(f'{n:,} to {what}' for what, n in tokens.items() if n) or 0}.",
+        f"Tokens: {', and '.join(f'{n:,} to {what}' for what, n in totals.items() if n) or 0}.",
         f"Memory: {_size(weights)} of weights and {_size(largest)} of activations"
         + (" (past --memory-gb, so in a temporary file)" if spills else "")
         + ", plus about 1.5 GB.",
@@ -74,22 +72,8 @@ def print_pooled_scores(sweep: Sweep) -> None:
         title = [f"{len(runs)} tasks", runs[0].model, runs[0].edits]
         folder = sweep.out / file_name(key_of({"runs": [run.key for run in runs]}), *title)
         save_scores(scored, folder)
-        both = pooled(scored)
-        rows = [*both.table.drop("", errors="ignore").iterrows(), ("(all)", both.overall)]
-        table = pd.DataFrame({visible(str(label)): _estimates(row) for label, row in rows}).T
-        _print("", f"{', '.join(filter(None, title))} (95% intervals)")
-        _print(*(table.to_string(na_rep="-") + both.hedging).split("\n"), f"Files: {folder}")
-
-
-def _estimates(row: Any) -> dict[str, str]:
-    shown = {"examples": f"{row['examples']:.0f}"}
-    for name, measure in MEASURES.items():
-        form = ".0%" if measure.percent else "z.2f"
-        mean, low, high = (row.get(name + end) for end in ("", "_low", "_high"))
-        if pd.notna(mean):
-            within = f" ({low:{form}} to {high:{form}})" if pd.notna(low) else ""
-            shown[measure.title.lower()] = f"{mean:{form}}{within}"
-    return shown
+        _print("", f"{', '.join(filter(None, title))}, with 95% intervals")
+        _print(*repr(pooled(scored)).split("\n"), f"Files: {folder}")
 
 
 def _in_full(run: Run, define: bool) -> list[str]:

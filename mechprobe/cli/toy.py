@@ -1,10 +1,11 @@
 """`mechprobe toy`."""
 
-import dataclasses
 import math
+from dataclasses import asdict, dataclass
 from json import dumps
 from typing import TYPE_CHECKING, Any, Literal
 
+import mechprobe as mp
 from mechprobe.errors import MechprobeError
 from mechprobe.storage.formats import TOY_SUMMARY
 
@@ -12,67 +13,39 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 
-def toy(
-    n: int = 15,
-    heads: int = 4,
-    d_mlp: int = 32,
-    steps: int = 1000,
-    seeds: int = 8,
-    seed: int = 0,
-    layers: int = 1,
-    d_model: int = 8,
-    d_head: int | None = None,
-    learning_rate: float = 1e-3,
-    schedule: Literal["constant", "cosine"] = "constant",
-    controls: bool = False,
-    json: bool = False,
-) -> None:
-    """Train small transformers on random facts, then skip attention or the feed-forward layer.
+@dataclass(frozen=True)
+class Toy:
+    """Train small transformers on random facts, then skip attention or the feed-forward layer."""
 
-    Args:
-        n: Each model learns n * n facts, with n possible answers.
-        heads: Attention heads per layer.
-        d_mlp: Hidden units of the feed-forward layer, or 0 for none.
-        steps: Training steps. The default stops before convergence.
-        seeds: How many models to train.
-        seed: The first model's seed. The others count up from it.
-        layers: How many transformer blocks.
-        d_model: The width of the residual stream.
-        d_head: The width of a head. The default is d-model / heads.
-        learning_rate: Adam's.
-        schedule: Keep the learning rate, or decay it to 0.
-        controls: Add mean ablations and four controls for the adapter.
-        json: Print the results as JSON.
-    """
-    if seeds < 1:
-        raise MechprobeError(f"--seeds can't be {seeds}. It counts the models: give 1 or more.")
-    from mechprobe.toy.study import ablate
-    from mechprobe.toy.train import train_toy
+    n: int = 15  # Each model learns n * n facts, with n possible answers.
+    heads: int = 4  # Attention heads per layer.
+    d_mlp: int = 32  # Hidden units of the feed-forward layer, or 0 for none.
+    steps: int = 1000  # Training steps. The default stops before convergence.
+    seeds: int = 8  # How many models to train.
+    seed: int = 0  # The first model's seed. The others count up from it.
+    layers: int = 1  # How many transformer blocks.
+    d_model: int = 8  # The width of the residual stream.
+    d_head: int | None = None  # The width of a head. The default is d-model / heads.
+    learning_rate: float = 1e-3  # Adam's.
+    # Keep the learning rate, or decay it to 0.
+    schedule: Literal["constant", "cosine"] = "constant"
+    controls: bool = False  # Add mean ablations and four controls for the adapter.
+    json: bool = False  # Print the results as JSON.
 
-    toys = train_toy(
-        n,
-        heads=heads,
-        d_mlp=d_mlp,
-        seeds=range(seed, seed + seeds),
-        steps=steps,
-        layers=layers,
-        d_model=d_model,
-        d_head=d_head,
-        learning_rate=learning_rate,
-        schedule=schedule,
-        progress=True,
-    )
-    table = ablate(toys, controls=controls, progress=True)
-    if json:
-        recipe = dataclasses.asdict(toys[0].recipe)
-        print(
-            dumps(
-                {"format_version": TOY_SUMMARY.version, "recipe": recipe} | _data(table), indent=2
-            )
-        )
-    else:
-        over = f"seed {seed}" if seeds == 1 else f"mean of {seeds} seeds, with a 95% interval"
-        print("\n".join([f"Share of {n * n} facts recalled ({over})", *_lines(table)]))
+    def run(self) -> int:
+        how = dict(vars(self))
+        seeds, seed, controls, json = map(how.pop, ("seeds", "seed", "controls", "json"))
+        if seeds < 1:
+            raise MechprobeError(f"--seeds can't be {seeds}. It counts the models: give 1 or more.")
+        toys = mp.train_toy(**how, seeds=range(seed, seed + seeds), progress=True)
+        table = mp.toy.ablate(toys, controls=controls, progress=True)
+        if json:
+            about = {"format_version": TOY_SUMMARY.version, "recipe": asdict(toys[0].recipe)}
+            print(dumps(about | _data(table), indent=2))
+        else:
+            over = f"seed {seed}" if seeds == 1 else f"mean of {seeds} seeds, with a 95% interval"
+            print(f"Share of {self.n**2} facts recalled ({over})", *_lines(table), sep="\n")
+        return 0
 
 
 def _data(table: "DataFrame") -> dict[str, Any]:

@@ -89,4 +89,4 @@ def _on_pool(ray: Any, actors: list[Any], waiting: list[Any]) -> Iterator[tuple[
         while (idle := pool.pop_idle()) is not None:
             ray.kill(idle)
     failure = f"No Ray worker lived to finish it. Ray's last error: {cause}"
-    yield from ((job, [failure]) for jobs in unanswered.values() for job in jobs)
+    yield from ((job, [(job.missing, failure)]) for jobs in unanswered.values() for job in jobs)

@@ -5,7 +5,7 @@ import os
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout
 from importlib.util import find_spec
 from typing import Any
 from unittest.mock import patch
@@ -40,20 +40,18 @@ def kept_private() -> Iterator[Any]:
     """Yield the `ray` module. Nodes that it starts meanwhile use loopback alone."""
     with patch.dict(os.environ, _ENVIRONMENT):
         import ray
-        from ray._private import ray_constants
+        from ray._private import ray_constants as constants
         from ray._private.node import Node
 
         # Even with no dashboard and no usage statistics, Ray's API server starts, and asks three
         # clouds' metadata services where it is. No option stops it, and actors don't need it.
-        with ExitStack() as stack:
-            try:
-                stack.enter_context(patch.object(Node, "start_api_server"))
-                stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
-            except AttributeError as error:
-                raise MechprobeError(
-                    f"mechprobe can't keep Ray {ray.__version__} from contacting outside "
-                    "addresses. Install Ray 2.61, or call ray.init yourself before sweep."
-                ) from error
+        if not (hasattr(Node, "start_api_server") and hasattr(constants, "ENABLE_RAY_CLUSTER")):
+            raise MechprobeError(
+                f"mechprobe can't keep Ray {ray.__version__} from contacting outside "
+                "addresses. Install Ray 2.61, or call ray.init yourself before sweep."
+            )
+        no_api_server = patch.object(Node, "start_api_server")
+        with no_api_server, patch.object(constants, "ENABLE_RAY_CLUSTER", False):
             yield ray
 
 

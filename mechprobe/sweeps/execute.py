@@ -1,7 +1,5 @@
 """Doing the jobs that are missing, and writing each run as soon as it is finished."""
 
-import dataclasses
-import logging
 import time
 from collections.abc import Generator, Sequence
 from contextlib import closing, nullcontext
@@ -16,10 +14,9 @@ from mechprobe.sweeps.connect import connected
 from mechprobe.sweeps.folders import check_writable, finish, restore
 from mechprobe.sweeps.job import Job
 from mechprobe.sweeps.outcome import Sweep, conclude, write_differences
-from mechprobe.sweeps.runs import grouped
+from mechprobe.sweeps.runs import fail, grouped
 from mechprobe.sweeps.sources import Placement
 from mechprobe.sweeps.worker import Outputs, Worker
-from mechprobe.text import visible
 
 
 def execute(
@@ -35,9 +32,10 @@ def execute(
         job.take_stock()
         for run in job.runs:
             restore(run)
-        if job.error:
-            _fail(job, job.error)
-    left = {job: job.tokens * job.source.parameters for job in jobs[shard] if job.cost().models}
+        for refused in grouped((run for run in job.runs if run.error), lambda run: run.error):
+            fail(refused, refused[0].error)
+    costs = {job: cost for job in jobs[shard] if (cost := job.cost()).models}
+    left = {job: (c.tokens + c.captured) * job.source.parameters for job, c in costs.items()}
     count, total, started = len(left), sum(left.values()), time.monotonic()
     if left:
         check_writable(out)
@@ -76,20 +74,12 @@ def _here(
 
 
 def _write(job: Job, outputs: Outputs, command: str) -> None:
-    for output in outputs:
+    for numbers, output in outputs:
+        # If no run is missing, what failed is the activations that all of them were to have.
+        runs = [job.runs[number] for number in numbers] or job.runs
         if isinstance(output, str):
-            _fail(job, output)
+            fail(runs, output)
         elif not isinstance(output, Activations):
-            finish(job.runs[job.missing[0]], output, command)
+            finish(runs[0], output, command)
         elif job.keep:
             output.save(job.keep)
-
-
-def _fail(job: Job, message: str) -> None:
-    # If no run is missing, it was the activations that all of them were to have.
-    failed = [run for run in job.runs if run.status == "missing"] or job.runs
-    for run in failed:
-        run.status, run.error = "failed", message
-    what = dataclasses.replace(failed[0], protocol="")
-    for line in [*f"mechprobe: {message}".split("\n"), f"  Not done: {what}"]:
-        logging.getLogger(__name__).error("%s", visible(line))

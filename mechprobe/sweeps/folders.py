@@ -27,11 +27,9 @@ _Writer = Callable[[Path], None]
 
 def check_writable(out: Path) -> None:
     """Find out now, and not after the first run, that results can't be written."""
-    trial = out / f".{uuid.uuid4().hex}.tmp"
     try:
         out.mkdir(parents=True, exist_ok=True)
-        trial.touch()
-        trial.unlink()
+        tempfile.TemporaryFile(dir=out).close()
     except OSError as error:
         raise MechprobeError(
             f"Can't write in {out}: {error.strerror}. Give a folder that you can write in."
@@ -69,15 +67,8 @@ def restore(run: Run) -> None:
 
 
 def finish(run: Run, result: xr.Dataset, command: str) -> None:
-    """Store a run's result."""
-    _write(run, with_attributes(with_revision(run, result), key=run.key, command=command))
-    run.status = "new"
-    if cause := result.attrs.get("incomplete"):
-        run.status, run.error = "failed", f"{cause} The rest is in {run.folder}."
-
-
-def _write(run: Run, result: xr.Dataset) -> None:
     """Write a run's files beside its folder, then move them in at once."""
+    result = with_attributes(with_revision(run, result), key=run.key, command=command)
     folder = run.folder
     draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex}.tmp")
     # One level down, where nothing looks for results.
@@ -103,6 +94,9 @@ def _write(run: Run, result: xr.Dataset) -> None:
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     _remove_drafts(folder)
+    run.status = "new"
+    if cause := result.attrs.get("incomplete"):
+        run.status, run.error = "failed", f"{cause} The rest is in {folder}."
 
 
 def _remove_drafts(folder: Path) -> None:

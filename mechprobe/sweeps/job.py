@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,20 +20,18 @@ from mechprobe.tasks.task import Task
 class Job:
     """One task on one model under one set of edits, with a run and a cost for each analysis.
 
-    `capture` is the cost of its activations, which are to go to the file `keep`, if there is one. A
-    job whose task failed a check has the reason in `error`. The `family` is the tasks, its own
-    among them, with which it may share prefixes.
+    `capture` is the cost of its activations, which are to go to the file `keep`, if there is one.
+    The `family` is the tasks, its own among them, with which it may share prefixes.
     """
 
     source: Source
     task: Task
     edits: tuple[Edit, ...]
     analyses: Sequence[Analysis]
-    runs: Sequence[Run] = ()
-    costs: Sequence[Cost] = ()
+    runs: list[Run] = field(default_factory=list)
+    costs: list[Cost] = field(default_factory=list)
     capture: Cost = Cost()  # noqa: RUF009
     keep: Path | None = None
-    error: str = ""
     family: Sequence[Task] = ()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -43,7 +41,7 @@ class Job:
     def take_stock(self) -> None:
         """Mark the runs that are on disk, and forget activations that are kept and undamaged."""
         for run in self.runs:
-            if not self.error and is_done(run):
+            if run.status == "missing" and is_done(run):
                 run.status = "reused"
         with suppress(MechprobeError):
             if self.keep and load_activations(self.keep) is not None:
@@ -51,18 +49,13 @@ class Job:
 
     @property
     def missing(self) -> list[int]:
-        """The numbers of the runs that are still to do, and can be done."""
-        return [n for n, run in enumerate(self.runs) if run.status == "missing" and not self.error]
+        """The numbers of the runs that are still to do."""
+        return [n for n, run in enumerate(self.runs) if run.status == "missing"]
 
     @property
     def captures(self) -> bool:
         """Whether what is still to do needs the activations."""
         return bool(self.keep) or any(self.analyses[n].reads_activations for n in self.missing)
-
-    @property
-    def tokens(self) -> int:
-        """How many tokens its runs put through the model, were none of them done."""
-        return self.capture.captured + sum({cost.tokens + cost.captured for cost in self.costs})
 
     def cost(self) -> Cost:
         """What is still to do. What analyses share, such as a control's capture, counts once."""

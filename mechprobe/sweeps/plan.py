@@ -3,6 +3,8 @@
 import dataclasses
 import uuid
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +29,11 @@ def plan(
     keep_activations: bool,
     memory_gb: float,
 ) -> list[Job]:
-    """The jobs, model by model. A fault in an option is raised; one in a task is its job's own."""
+    """The jobs, model by model. A fault in an option is raised; one in a task is its run's own."""
     if keep_activations and not any(analysis.reads_activations for analysis in analyses):
         raise MechprobeError("This analysis captures no activations to keep. Leave that out.")
-    tasks, sources = _distinct(tasks, Task.digest), _distinct(sources, Source.identity)
+    tasks = _distinct(tasks, Task.digest)
+    sources = _distinct(sources, lambda source: (source.identity(), source.asked))
     analyses = _distinct(analyses, lambda each: (_scope(each), key_of(each.options())))
     # Names are made distinct, so that the table averages over nothing but tasks.
     protocols = dict(zip(map(id, analyses), told_apart([a.name for a in analyses]), strict=True))
@@ -57,32 +60,32 @@ def _jobs(
     source: Source, task: Task, edit_sets: Sequence[Any], analyses: Sequence[Analysis], out: Path
 ) -> list[Job]:
     """One for each set of edits. All get the same examples, so that their runs can be paired."""
-    jobs, intact = [Job(source, task, edits, analyses) for edits in edit_sets], None
-    for job in jobs:
+
+    @cache
+    def intact() -> Setup:
+        matched = analyses[0].matched(task, (edit for edits in edit_sets for edit in edits))
+        return Setup(source.cfg, source.tokenizer, matched, (), analyses[0])
+
+    jobs = [Job(source, task, edits, analyses) for edits in edit_sets]
+    for job, analysis in product(jobs, analyses):
         described = [edit.describe() for edit in job.edits]
         label = (task.name, source.name, edits_name(described))
         inputs = {"model": source.identity(), "task": task.digest(), "edits": described}
         if not (source.reproducible and all(edit.reproducible for edit in job.edits)):
             inputs["once"] = uuid.uuid4().hex
         try:
-            if intact is None:
-                matched = analyses[0].matched(task, (edit for edits in edit_sets for edit in edits))
-                intact = Setup(source.cfg, source.tokenizer, matched, (), analyses[0])
-            setup = intact.under(job.edits)
-            for analysis in analyses:
-                analysis.check(setup)
-            keyed = [analysis.inputs(setup) for analysis in analyses]
-            job.task, job.costs = setup.task, [analysis.cost(setup) for analysis in analyses]
-            if any(analysis.reads_activations for analysis in analyses):
+            analysis.check(setup := intact().under(job.edits))
+            job.task, cost = setup.task, analysis.cost(setup)
+            run = new_run(out, *label, analysis.name, inputs | analysis.inputs(setup))
+            if analysis.reads_activations and not job.keep:
                 size, tokens = activation_bytes(setup), sum(setup.prompts.lengths)
                 job.capture = Cost(0, size, size + 2 * attention_weights(setup), captured=tokens)
                 job.keep = out / f"{file_name(key_of(inputs | setup.inputs()), *label)}.safetensors"
         except MechprobeError as error:
-            job.error, keyed = str(error), [analysis.options() for analysis in analyses]
-        job.runs = [
-            new_run(out, *label, analysis.name, inputs | own)
-            for analysis, own in zip(analyses, keyed, strict=True)
-        ]
+            run, cost = new_run(out, *label, analysis.name, inputs | analysis.options()), Cost()
+            run.status, run.error = "failed", str(error)
+        job.runs.append(run)
+        job.costs.append(cost)
     return jobs
 
 

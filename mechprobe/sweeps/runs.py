@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import Any, Literal
 
 from mechprobe.errors import MechprobeError
 from mechprobe.storage.files import safe_name
+from mechprobe.text import visible
 
 # Raise this when the same inputs come to give other numbers within one version of mechprobe.
 KEY_VERSION = 1
@@ -37,9 +39,15 @@ class Run:
     revision: str = ""
 
     def __str__(self) -> str:
-        return " \N{MIDDLE DOT} ".join(
-            filter(None, (self.task, self.model, self.edits, self.protocol))
-        )
+        return " · ".join(filter(None, (self.task, self.model, self.edits, self.protocol)))
+
+
+def fail(runs: Sequence[Run], message: str) -> None:
+    """Mark runs as failed, and tell the user why."""
+    for run in runs:
+        run.status, run.error = "failed", message
+    for line in [*f"mechprobe: {message}".split("\n"), *(f"  Not done: {run}" for run in runs)]:
+        logging.getLogger(__name__).error("%s", visible(line))
 
 
 def key_of(inputs: Mapping[str, Any]) -> str:
@@ -57,9 +65,8 @@ def file_name(key: str, task: str, model: str, *details: str) -> str:
 def new_run(out: Path, task: str, model: str, edits: str, protocol: str, inputs: Any) -> Run:
     """The run of `protocol` on whatever `inputs` identifies."""
     key = key_of({"inputs": inputs, "protocol": protocol})
-    return Run(
-        task, model, edits, protocol, key, out / file_name(key, task, model, edits, protocol)
-    )
+    label = (task, model, edits, protocol)
+    return Run(*label, key, out / file_name(key, *label))
 
 
 def edits_name(descriptions: Sequence[Mapping[str, Any]]) -> str:

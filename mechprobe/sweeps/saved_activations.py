@@ -1,7 +1,6 @@
 """Probing kept activations again, with no model."""
 
 import hashlib
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,9 +11,7 @@ from mechprobe.errors import MechprobeError
 from mechprobe.results.activations import Activations, load_activations
 from mechprobe.sweeps.folders import check_writable, finish, is_done, restore
 from mechprobe.sweeps.outcome import Sweep, conclude
-from mechprobe.sweeps.runs import Run, edits_name, new_run, told_apart
-
-_log = logging.getLogger(__name__)
+from mechprobe.sweeps.runs import Run, edits_name, fail, new_run, told_apart
 
 
 def probe_saved(
@@ -27,18 +24,18 @@ def probe_saved(
         try:
             acts = load_activations(file)
         except MechprobeError as error:
-            _log.error("mechprobe: %s", error)
-            runs[str(file)] = Run(str(file), "", "", "", "", file, "failed", str(error))
+            runs[str(file)] = Run(str(file), "", "", "", "", file)
+            fail([runs[str(file)]], str(error))
             continue
         check_writable(out)
         with file.open("rb") as content:
             digest = hashlib.file_digest(content, "sha256").hexdigest()
         about = acts.attributes
         label = (about["task"], about["model"], edits_name(about["edits"]))
-        estimates = None
+        estimates, model = None, _model_name(acts, settings)
         for analysis in analyses:
             run = new_run(out, *label, analysis.name, {"activations": digest} | analysis.options())
-            run.model = _model_name(acts, settings)
+            run.model = model
             if runs.setdefault(run.key, run) is not run:
                 continue
             if is_done(run):
@@ -49,8 +46,7 @@ def probe_saved(
                 estimates = estimates or Estimates(acts, analysis.seed, runtime)
                 result = analysis.of_activations(estimates)
             except MechprobeError as error:
-                _log.error("mechprobe: %s: %s", file, error)
-                run.status, run.error = "failed", str(error)
+                fail([run], f"{file}: {error}")
             else:
                 finish(run, result, command)
     return conclude(out, list(runs.values()), list(runs.values()))

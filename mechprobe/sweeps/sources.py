@@ -71,8 +71,6 @@ def open_sources(
     sources = []
     for model in models:
         for revision in revisions:
-            if not isinstance(revision, str | None):
-                raise MechprobeError(f"revision can't be {revision!r}. Name a branch or a commit.")
             source = _open(model, revision, at, elsewhere=dry_run or bool(at.ray))
             source.asked = revision or ""
             source.label = source.name + f"@{revision}" * bool(revision and len(revisions) > 1)

@@ -90,10 +90,8 @@ def sweep(
         for given in several("tasks", tasks)
         for task in (read_tasks(given) if isinstance(given, str | os.PathLike) else [given])
     ]
-    for odd in (task for task in read if not isinstance(task, Task)):
-        raise MechprobeError(
-            f"A {type(odd).__name__} is not a task. Call sweep(models, tasks, out)."
-        )
+    if odd := [type(task).__name__ for task in read if not isinstance(task, Task)]:
+        raise MechprobeError(f"A {odd[0]} is not a task. Call sweep(models, tasks, out).")
     sources = open_sources(several("models", models), several("revision", revision), placement)
     edit_sets = several("edit_sets", edit_sets)
     jobs = plan(read, sources, edit_sets, analyses, out, keep_activations, memory_gb)

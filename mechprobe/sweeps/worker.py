@@ -18,8 +18,8 @@ from mechprobe.results.activations import Activations
 from mechprobe.sweeps.job import Job
 from mechprobe.tasks.task import Task
 
-# A job's activations, then each missing run's result in turn; or a message on why one failed.
-Outputs = Iterable[Activations | xr.Dataset | str]
+# The numbers of some of a job's runs, with their activations, their result, or why they failed.
+Outputs = Iterable[tuple[list[int], Activations | xr.Dataset | str]]
 
 
 class Worker:
@@ -37,7 +37,7 @@ class Worker:
         except Exception as error:
             self._model = _message(error)
         if isinstance(model := self._model, str):
-            return ([model] for _ in jobs)
+            return ([(job.missing, model)] for job in jobs)
         studies = self._captured_together(model, jobs)
         return (self._outputs(model, job, studies) for job in jobs)
 
@@ -69,20 +69,22 @@ class Worker:
         return {job: studies[member] for job, member in wanted.items()}
 
     def _outputs(self, model: Model, job: Job, studies: dict[Job, Study]) -> Outputs:
+        missing = job.missing
         try:
-            study, missing = (
-                studies.pop(job, None) or self._study(model, job, job.task),
-                job.missing,
-            )
+            study = studies.pop(job, None) or self._study(model, job, job.task)
             if job.keep:
-                yield activations_of(study)
-            for number in missing:
-                result = job.analyses[number].run(study)
-                if number == missing[-1]:
-                    study.done.clear()  # Its activations make room for drawing the figures.
-                yield result
-        except Exception as error:  # Whatever one task raises, the next may be sound.
-            yield _message(error)
+                yield missing, activations_of(study)
+        except Exception as error:  # Whatever one task or analysis raises, the next may be sound.
+            yield missing, _message(error)
+            return
+        for number in missing:
+            try:
+                result: xr.Dataset | str = job.analyses[number].run(study)
+            except Exception as error:
+                result = _message(error)
+            if number == missing[-1]:
+                study.done.clear()  # Its activations make room for drawing the figures.
+            yield [number], result
 
 
 def _message(error: Exception) -> str:

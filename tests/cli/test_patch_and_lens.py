@@ -29,6 +29,7 @@ def command(llama_folder, table, tmp_path, capsys):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "flags", "options"),
     [
@@ -59,6 +60,7 @@ def test_a_command_gives_its_functions_result_and_resumes(
     assert "0 new, 1 already done" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_dry_run_gives_about_the_tokens_that_patching_then_runs(command, monkeypatch):
     out = command("patch", "--positions", "all", "--dry-run")[1]
     planned, counted = int(re.search(r"([\d,]+) to run", out)[1].replace(",", "")), []

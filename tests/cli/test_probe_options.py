@@ -3,6 +3,7 @@
 import dataclasses
 
 import numpy as np
+import pytest
 
 import mechprobe as mp
 from mechprobe.cli import main
@@ -12,6 +13,7 @@ def results(out):
     return {(r.task, r.analysis): r for r in map(mp.load_result, out.glob("*/result.nc"))}
 
 
+@pytest.mark.slow
 def test_probes_are_tested_on_another_file_and_the_command_resumes(
     llama, llama_folder, places, tmp_path, capsys
 ):
@@ -32,6 +34,7 @@ def test_probes_are_tested_on_another_file_and_the_command_resumes(
     assert "6a74e7c" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_false_answer_adds_a_run_that_pairs_with_the_tasks_own(llama_folder, tmp_path, capsys):
     options = ["--false-answer", "Nice", "--positions", "last", "--model", str(llama_folder)]
     command = ["probe", "facts", "--out", str(tmp_path), *options]

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import mechprobe as mp
-from mechprobe.cli.generate import generate as command
+from mechprobe.cli.generate import Generate as command
 
 
 def test_it_takes_every_option_of_the_command():

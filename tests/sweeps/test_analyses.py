@@ -37,7 +37,9 @@ def test_a_value_and_its_name_give_one_run_with_the_direct_result(name, llama, d
     for result, edits in zip(done.results(), [[], skip], strict=True):
         np.testing.assert_allclose(result.pointwise, value(llama, task, edits).pointwise, atol=1e-5)
     assert set(done.table.edits) == {"", "skip mlp_out 0"}
-    assert (tmp_path / "report.html").is_file() and (done.runs[1].folder / "difference.nc").is_file()
+    assert (tmp_path / "report.html").is_file() and (
+        done.runs[1].folder / "difference.nc"
+    ).is_file()
     (again,) = mp.sweep(llama, task, tmp_path, analysis=name, **options).runs
     assert (again.status, again.folder) == ("reused", done.runs[0].folder)
 

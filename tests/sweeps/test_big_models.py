@@ -20,6 +20,7 @@ PARAMETERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", ["13b", "70b"])
 def test_llama_2_assembles_and_runs_on_the_meta_device(size, tmp_path):
     config = save_config(tmp_path, size)

@@ -47,6 +47,7 @@ def test_one_run_gives_the_files_the_summary_and_a_command_that_repeats_it(
     assert calls["load_checkpoint"] == 1
 
 
+@pytest.mark.slow
 def test_each_skip_is_a_run_and_an_adapter_joins_all_but_the_intact(probe, task_file, tmp_path):
     shapes = [(32, 2), (2,), (2, 32), (32,)]
     Adapter(1, *map(torch.ones, shapes)).save(tmp_path / "adapter.safetensors")
@@ -63,6 +64,7 @@ def test_each_skip_is_a_run_and_an_adapter_joins_all_but_the_intact(probe, task_
     ]
 
 
+@pytest.mark.slow
 def test_erasure_and_controls_on_one_chosen_task(probe, tasks_file, tmp_path):
     options = ["--task", "door 1", "--skip", "mlp_out:2", "--controls", *SMALL_OPTIONS]
     assert probe(tasks_file, *options, "--erase-layers", "0,2", "--erase-onward")[0] == 0
@@ -98,6 +100,7 @@ def test_warnings_come_first_and_names_stay_text(probe, task, tmp_path):
     assert len(list((tmp_path / "out").glob("b-2j_*/result.nc"))) == 1
 
 
+@pytest.mark.slow
 def test_a_dry_run_needs_no_weights_and_foretells_the_real_one(
     probe, llama, llama_folder, task, task_file, tmp_path, calls
 ):
@@ -117,6 +120,7 @@ def test_a_dry_run_needs_no_weights_and_foretells_the_real_one(
     assert "0 to do of 2" in probe(task_file, *options, "--dry-run")[1]
 
 
+@pytest.mark.slow
 def test_kept_activations_are_probed_again_with_no_model(probe, llama_folder, task_file, tmp_path):
     model = shutil.copytree(llama_folder, tmp_path / "model")
     options = ["--protocol", "paper", "--seed", 5]
@@ -166,6 +170,7 @@ def test_mistakes_exit_2_before_any_work(probe, task_file, tmp_path, calls, opti
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_the_demo_is_the_bundled_passwords_on_the_default_model(
     llama_folder, tmp_path, monkeypatch
 ):
@@ -182,3 +187,13 @@ def test_the_demo_is_the_bundled_passwords_on_the_default_model(
     assert result.attrs["task"] == "passwords"
     assert "verdict" in result and "bag_of_tokens" in result.baseline
     assert (tmp_path / "report.html").is_file()
+
+
+@pytest.mark.slow
+def test_accuracy_pools_the_replies_to_several_tasks(llama_folder, tasks_file, tmp_path, capsys):
+    options = ["--task", "door 0", "door 1", "--max-new-tokens", "1", "--model", llama_folder]
+    assert main(list(map(str, ["accuracy", tasks_file, *options, "--out", tmp_path]))) == 0
+    (both,) = map(pd.read_csv, tmp_path.glob("2-tasks*/replies.csv"))
+    each = pd.concat(map(pd.read_csv, sorted(tmp_path.glob("door*/replies.csv"))))
+    pd.testing.assert_frame_equal(both, each.reset_index(drop=True))
+    assert f"{both.follows.mean():.3f} of 72 follow" in capsys.readouterr().out

@@ -35,6 +35,7 @@ def resume(llama_folder, tasks_file, tmp_path):
     return lambda: [r.status for r in mp.sweep(llama_folder, tasks_file, tmp_path, **SMALL).runs]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
 def test_a_signal_in_the_middle_of_a_write_loses_only_that_run(
     processes, command, resume, serial, tmp_path, number, status
@@ -49,6 +50,7 @@ def test_a_signal_in_the_middle_of_a_write_loses_only_that_run(
     assert_same_runs(tmp_path, serial.out)
 
 
+@pytest.mark.slow
 def test_two_processes_that_write_the_same_runs_at_once(processes, command, serial, tmp_path):
     barrier = processes.Barrier(2)
     shared = {"target": command_in_child, "args": (command, None, barrier)}
@@ -62,6 +64,7 @@ def test_two_processes_that_write_the_same_runs_at_once(processes, command, seri
     assert (tmp_path / "report.html").read_text().rstrip().endswith("</html>")
 
 
+@pytest.mark.slow
 def test_a_full_disk_stops_the_sweep_and_keeps_what_is_done(resume, serial, tmp_path, monkeypatch):
     write_bytes = Path.write_bytes
 
@@ -80,6 +83,7 @@ def test_a_full_disk_stops_the_sweep_and_keeps_what_is_done(resume, serial, tmp_
     assert_same_runs(tmp_path, serial.out)
 
 
+@pytest.mark.slow
 def test_damaged_results_are_done_again(resume, serial, tmp_path, caplog):
     shutil.copytree(serial.out, tmp_path, dirs_exist_ok=True)
     cut, flipped, swapped, sound = (tmp_path / r.folder.name / "result.nc" for r in serial.runs)
@@ -107,6 +111,7 @@ def test_an_unwritable_folder_is_found_before_loading(llama_folder, task, tmp_pa
     assert calls["load_checkpoint"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["cells.csv", "heatmap.png"])
 @pytest.mark.parametrize("damage", ["cut", "emptied", "changed"])
 def test_a_damaged_table_or_figure_is_redrawn(llama, task, tmp_path, name, damage):

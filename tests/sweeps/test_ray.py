@@ -64,6 +64,7 @@ def assert_private():
     assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in addresses)
 
 
+@pytest.mark.slow
 def test_two_nodes_of_which_one_is_killed_give_the_serial_results(
     serial, llama_folder, tasks_file, tmp_path, monkeypatch
 ):
@@ -89,6 +90,7 @@ def test_two_nodes_of_which_one_is_killed_give_the_serial_results(
     assert_same_runs(tmp_path, serial.out)
 
 
+@pytest.mark.slow
 def test_a_run_that_kills_its_worker_fails_alone(llama, task, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(cluster, "_RESTARTS", 0)
     at_first_result(monkeypatch, assert_private)
@@ -103,6 +105,7 @@ def test_a_run_that_kills_its_worker_fails_alone(llama, task, tmp_path, monkeypa
     np.testing.assert_allclose(mp.load_activations(kept).values, expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_large_model_gets_the_half_precision_of_the_workers_gpus(
     task_file, tmp_path, monkeypatch, capsys
 ):
@@ -117,6 +120,7 @@ def test_a_large_model_gets_the_half_precision_of_the_workers_gpus(
     assert re.search(r"\bfloat16", capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_an_address_where_nothing_listens_is_a_quick_error(llama, task, tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

@@ -17,6 +17,7 @@ from tests.checkpoints import llama_tokenizer, save_checkpoint
 from tests.sweeps.helpers import SMALL, assert_same_runs
 
 
+@pytest.mark.slow
 def test_each_model_loads_once_and_a_capture_serves_every_protocol(
     llama_folder, task, tmp_path, calls
 ):
@@ -94,6 +95,7 @@ def test_every_input_changes_the_folder(llama_folder, task, tmp_path):
     assert folder(model=copied, layers=[0, 1, 2], batch_size=2, memory_gb=0) == folders[0]
 
 
+@pytest.mark.slow
 def test_a_model_is_let_go_before_the_next_loads(llama_folder, task, tmp_path, monkeypatch):
     load, loaded = sources.load_checkpoint, []
 
@@ -116,6 +118,7 @@ def test_keys_keep_their_first_format(tmp_path, monkeypatch):
     assert run.folder.name == f"a-task_model_paper_{hashlib.sha256(keyed).hexdigest()[:12]}"
 
 
+@pytest.mark.slow
 def test_what_cannot_be_keyed_is_done_again_and_overwrites_nothing(llama_folder, task, tmp_path):
     model = mp.load_model(llama_folder)
 
@@ -135,6 +138,7 @@ def test_what_cannot_be_keyed_is_done_again_and_overwrites_nothing(llama_folder,
     assert len(list(tmp_path.glob("*/result.nc"))) == 5
 
 
+@pytest.mark.slow
 def test_shards_add_up_to_the_whole(serial, llama_folder, tasks_file, tmp_path):
     shards = [mp.sweep(llama_folder, tasks_file, tmp_path, shard=f"{i}/3", **SMALL) for i in "213"]
     assert [[run.task for run in shard.runs] for shard in shards] == [
@@ -169,6 +173,7 @@ def test_a_model_whose_weights_fail_leaves_the_others(llama_folder, tasks, tmp_p
     assert calls["load_checkpoint"] == 2
 
 
+@pytest.mark.slow
 def test_models_and_edits_of_one_name_are_not_averaged_together(task, tmp_path):
     models = [mp.load_model(save_checkpoint(tmp_path / "m", seed=seed)) for seed in (0, 1)]
     hooks = [mp.Hook("hook_embed", lambda x, hook, k=k: k * x, name="scale") for k in (1, 2)]
