@@ -2,8 +2,9 @@
 
 import hashlib
 import json
+import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any, Literal
 
 from mechprobe.errors import MechprobeError
 from mechprobe.storage.files import safe_name
+from mechprobe.text import visible
 
 # Raise this when the same inputs come to give other numbers within one version of mechprobe.
 KEY_VERSION = 1
@@ -23,7 +25,7 @@ class Run:
 
     `protocol` is a probe's protocol, or the name of another analysis.
     `status` is `new` if this sweep did the run and `reused` if it was already there. A run that
-    `failed` has the reason in `error`.
+    `failed` has the reason in `error`. `revision` is the one that was asked for, if any.
     """
 
     task: str
@@ -34,11 +36,18 @@ class Run:
     folder: Path
     status: Literal["missing", "new", "reused", "failed"] = "missing"
     error: str = ""
+    revision: str = ""
 
     def __str__(self) -> str:
-        return " \N{MIDDLE DOT} ".join(
-            filter(None, (self.task, self.model, self.edits, self.protocol))
-        )
+        return " · ".join(filter(None, (self.task, self.model, self.edits, self.protocol)))
+
+
+def fail(runs: Sequence[Run], message: str) -> None:
+    """Mark runs as failed, and tell the user why."""
+    for run in runs:
+        run.status, run.error = "failed", message
+    for line in [*f"mechprobe: {message}".split("\n"), *(f"  Not done: {run}" for run in runs)]:
+        logging.getLogger(__name__).error("%s", visible(line))
 
 
 def key_of(inputs: Mapping[str, Any]) -> str:
@@ -56,9 +65,8 @@ def file_name(key: str, task: str, model: str, *details: str) -> str:
 def new_run(out: Path, task: str, model: str, edits: str, protocol: str, inputs: Any) -> Run:
     """The run of `protocol` on whatever `inputs` identifies."""
     key = key_of({"inputs": inputs, "protocol": protocol})
-    return Run(
-        task, model, edits, protocol, key, out / file_name(key, task, model, edits, protocol)
-    )
+    label = (task, model, edits, protocol)
+    return Run(*label, key, out / file_name(key, *label))
 
 
 def edits_name(descriptions: Sequence[Mapping[str, Any]]) -> str:
@@ -78,3 +86,11 @@ def told_apart(names: Sequence[str]) -> list[str]:
     """The names, with a number after any that repeats an earlier one."""
     counts = [names[: i + 1].count(name) for i, name in enumerate(names)]
     return [name if n == 1 else f"{name} ({n})" for name, n in zip(names, counts, strict=True)]
+
+
+def grouped(items: Iterable[Any], identity: Callable[[Any], Hashable]) -> list[list[Any]]:
+    """The items that have one identity, in the order of their first."""
+    groups: dict[Hashable, list[Any]] = {}
+    for item in items:
+        groups.setdefault(identity(item), []).append(item)
+    return list(groups.values())
