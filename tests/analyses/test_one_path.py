@@ -11,7 +11,7 @@ CELL = {"layers": [0, 2], "positions": "last"}
 STEER = mp.Steer("resid_post", [1], torch.linspace(-1, 1, 32))
 ANALYSES = {
     "probe": lambda m, t, **more: mp.probe(m, t, **CELL, **more),
-    "transfer": lambda m, t, **more: mp.transfer(m, t, t, **CELL, **more),
+    "transfer": lambda m, t, **more: mp.transfer(mp.fit_probes(m, t, **CELL), m, t, **more),
     "patch": lambda m, t, **more: mp.patch(m, t, "neuron", **CELL, **more),
     "lens": lambda m, t, **more: mp.lens(m, t, "head_out", **CELL, **more),
     "accuracy": lambda m, t, **more: mp.accuracy(m, t, max_new_tokens=2, **more).result,
