@@ -33,6 +33,7 @@ def test_each_model_loads_once_and_a_capture_serves_every_protocol(
         np.testing.assert_array_equal(result.bits, alone.bits)
 
 
+@pytest.mark.slow
 def test_the_same_sweep_does_only_what_is_missing(
     serial, llama_folder, tasks_file, tmp_path, calls
 ):
@@ -165,6 +166,7 @@ def test_a_task_that_fails_while_running_leaves_the_others(llama_folder, task, t
     assert "in the user's hook" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_model_whose_weights_fail_leaves_the_others(llama_folder, tasks, tmp_path, calls):
     hollow = shutil.copytree(llama_folder, tmp_path / "hollow")
     (hollow / "model.safetensors").write_bytes(b"cut short")
