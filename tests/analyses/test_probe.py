@@ -9,9 +9,10 @@ import xarray as xr
 from sklearn.feature_extraction.text import CountVectorizer
 
 import mechprobe as mp
+from mechprobe.analyses.probing import probe as probing
 from mechprobe.analyses.probing.controls import bag_of_tokens
-from mechprobe.analyses.probing.probe import probe as probing
-from mechprobe.results.store import save_cells
+from mechprobe.results.store import cell_table
+from mechprobe.storage.files import write_table
 
 MEASURES = ["bits", "low", "high", "accuracy", "p_value"]
 
@@ -97,7 +98,7 @@ def test_a_stored_result_opens_whole_with_plain_xarray(result, tmp_path):
 
 
 def test_cells_csv_has_every_cell_under_its_own_name(result, tmp_path, stored):
-    save_cells(result, tmp_path / "cells.csv")
+    write_table(tmp_path / "cells.csv", cell_table(result), 1)
     with (tmp_path / "cells.csv").open(newline="") as file:
         rows = list(csv.DictReader(file))
     assert len(rows) == result.bits.size
@@ -116,7 +117,7 @@ def test_version_1_still_opens(stored, tmp_path):
 
 
 def test_damaged_and_newer_results_are_refused(result, tmp_path):
-    mp.save_result(result.assign_attrs(format_version=99), tmp_path / "newer.nc")
+    result.assign_attrs(format_version=99).to_netcdf(tmp_path / "newer.nc")
     (tmp_path / "cut.nc").write_bytes((tmp_path / "newer.nc").read_bytes()[:5000])
     for name, message in {"newer.nc": "Upgrade", "cut.nc": "damaged", "no.nc": "exist"}.items():
         with pytest.raises(mp.MechprobeError, match=f"{name} .*{message}"):
