@@ -87,12 +87,9 @@ def along(chosen: xr.DataArray, axis: str) -> np.ndarray:
 def layers_of(chosen: xr.DataArray) -> str:
     """The layers that hold chosen cells."""
     layers = sorted(chosen.layer.values[along(chosen, "layer")].tolist())
-    if len(layers) == 1:
-        return f"layer {layers[0]}"
-    listed = format_indices(layers)
-    if listed.count(",") > 3:
+    if (listed := format_indices(layers)).count(",") > 3:
         return f"{len(layers)} layers from {layers[0]} to {layers[-1]}"
-    return f"layers {listed.replace(',', ', ')}"
+    return f"layer{'s' * (len(layers) > 1)} {listed.replace(',', ', ')}"
 
 
 def steps_of(result: xr.Dataset, chosen: xr.DataArray, axis: str = "position") -> str:
@@ -112,11 +109,3 @@ def region(result: xr.Dataset, chosen: xr.DataArray) -> str:
         return "; ".join(steps_of(result, chosen, str(axis)) for axis in chosen.dims)
     sites = joined(result.site.values[along(chosen, "site")].tolist())
     return f"{layers_of(chosen)} of {sites}, at {steps_of(result, chosen)}"
-
-
-def by_site(chosen: xr.DataArray) -> str:
-    """The end of a sentence that counts cells: how many are in each site, if there are several."""
-    if chosen.sizes.get("site", 1) == 1:
-        return ""
-    counts = chosen.sum(set(chosen.dims) - {"site"}).to_series()
-    return ": " + ", ".join(f"{count:,} in {site}" for site, count in counts.items())

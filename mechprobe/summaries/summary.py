@@ -10,24 +10,16 @@ import xarray as xr
 from mechprobe.probes.protocols import PROTOCOLS, RETIRED
 from mechprobe.results.cells import Cell, ranked
 from mechprobe.results.measures import Measure
-from mechprobe.results.reading import (
-    Column,
-    cell_axes,
-    columns,
-    edit_names,
-    is_tested,
-    passing,
-    score_of,
-)
+from mechprobe.results.reading import Column, columns, edit_names, is_tested, passing, score_of
 from mechprobe.results.schema import SIGNIFICANCE_LEVEL, attribute
 from mechprobe.results.store import cell_table
 from mechprobe.storage.formats import CELLS, Format
 from mechprobe.summaries.figures import Charts, Maps, score_charts
-from mechprobe.summaries.phrases import TEST, amount, by_site, count_passing, estimate, region
+from mechprobe.summaries.phrases import TEST, amount, count_passing, estimate, region
 from mechprobe.summaries.terms import terms_in
 
 YES, UNCLEAR, NOT_SHOWN, NOT_TESTED = "Yes", "Unclear", "Not shown", "Not tested"
-HELD, USED, MORE = "Is it held?", "Is it used?", "Is it more than the text?"
+USED = "Is it used?"
 
 
 @dataclass(frozen=True)
@@ -80,17 +72,13 @@ class Summary:
         if not is_tested(result):
             return [Answer(question, "", f"{found} The cells were not tested against chance.")]
         if not best.passes:
-            chance = f"{found} That could be chance."
-            return [Answer(question, NOT_SHOWN, f"No cell passes {TEST}.", [chance])]
-        passes = passing(result)
-        details = [f"{count_passing(result)} {TEST}{by_site(passes)}."]
-        if passes.sum() > 1:
-            details.append(f"They lie in {region(result, passes)}.")
+            return [Answer(question, NOT_SHOWN, f"{found} That could be chance.")]
+        details = [f"{count_passing(result)} {TEST}, in {region(result, passing(result))}."]
         return [Answer(question, "", found, details)]
 
     def figures(self) -> dict[str, Maps | Charts]:
         """By the name of its file, each figure. The report opens on the first maps."""
-        if len(cell_axes(self.result)) == 1:
+        if self.result.low.ndim == 1:
             return {"curves": self.curves()}
         return {"heatmap": Maps(self.score.label, {"": self.score.name})}
 
@@ -131,14 +119,14 @@ class Summary:
         return columns(self.result)
 
     @cached_property
-    def opening_cell(self) -> Cell:
-        """The cell that the first answer is about."""
+    def leading_cell(self) -> Cell:
+        """The cell whose score stands for the run."""
         return ranked(self.result, 1)[0]
 
     @property
-    def leading_cell(self) -> Cell:
-        """The cell whose score stands for the run."""
-        return self.opening_cell
+    def opening_cell(self) -> Cell:
+        """The cell that the first answer is about."""
+        return self.leading_cell
 
     @property
     def caveat(self) -> str:
