@@ -79,6 +79,11 @@ class Analysis(Scope, ABC):
         """What a sweep calls its runs: their `protocol`."""
         return type(self).__name__.lower()
 
+    @property
+    def fits_probes(self) -> bool:
+        """Whether the audit's warnings about probes bear on it."""
+        return self.reads_activations
+
     def __call__(
         self,
         model: ModelSource,
@@ -117,7 +122,7 @@ class Analysis(Scope, ABC):
         numbers for each cell, which `measures` describe, and may replace those made here.
         """
         units = units or study.examples()
-        groups, about = units.more["group"], study.attributes()
+        groups, about = units.more["group"], study.attributes(probes=self.fits_probes)
         found = summarize_scores(pointwise, groups, self.seed, two_sided=score.two_sided)
         about |= {"protocol": self.name, "analysis": self.name, "seed": self.seed}
         about |= study.at_positions(study.located) if axes is None else {}

@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import torch
@@ -23,7 +24,7 @@ from mechprobe.prompts.encode import encode
 from mechprobe.prompts.frame import check_template
 from mechprobe.prompts.positions import Located, default_positions, locate
 from mechprobe.results.schema import Axis, map_axes, unit_axis
-from mechprobe.tasks.audit import audit
+from mechprobe.tasks.audit import audit_all
 from mechprobe.tasks.task import Task, check_is_task
 from mechprobe.tasks.twins import effective_groups
 
@@ -176,13 +177,16 @@ class Study(Setup):
             self.done[name] = compute()
         return self.done[name]
 
-    def attributes(self, shown: int = 0) -> dict[str, Any]:
-        """A result's provenance. Its `prompt` is that of the example `shown`."""
+    def attributes(self, shown: int = 0, probes: bool = True) -> dict[str, Any]:
+        """A result's provenance. Its `prompt` is that of the example `shown`.
+
+        Without `probes`, it lacks the warnings that bear on probes alone.
+        """
         task, model = self.task, self.model
         return {
             "task": task.name,
             "question": task.shared_question,
-            "task_source": task.source,
+            "task_source": Path(task.source).name,
             "task_digest": task.digest(),
             "model": model.name,
             "model_revision": model.revision,
@@ -190,15 +194,15 @@ class Study(Setup):
             "device": str(model.device),
             "template": self.prompts.template,
             "edits": [edit.describe() for edit in self.edits],
-            "warnings": list(dict.fromkeys(self._warnings())),
+            "warnings": list(dict.fromkeys(self._warnings(probes))),
             "positions": format_positions(self.positions),
             "prompt": "".join(self.prompts.pieces[shown]),
             "command": "",
         }
 
-    def _warnings(self) -> Iterator[str]:
+    def _warnings(self, probes: bool) -> Iterator[str]:
         model = self.model
-        yield from audit(self.task)
+        yield from audit_all([self.task], probes)
         yield from model.warnings
         if model.is_folded:
             yield (

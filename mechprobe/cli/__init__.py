@@ -38,6 +38,20 @@ class _Visible(logging.Formatter):
         return visible(record.getMessage())
 
 
+class _Once(logging.Filter):
+    """A model's warning comes as it loads, and again with each run."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._told: set[str] = set()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        message = record.getMessage()
+        is_new = message not in self._told
+        self._told.add(message)
+        return is_new or not message.startswith("Warning:")
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal's encoding may lack a character.
@@ -45,6 +59,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # The library logs what a user should see, such as a failed run.
     logger, handler = logging.getLogger("mechprobe"), logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Visible())
+    handler.addFilter(_Once())
     logger.addHandler(handler)
     undo = ExitStack()
     undo.callback(logger.removeHandler, handler)

@@ -100,10 +100,13 @@ class Probe(Command):
                     "apply. They take --protocol, --seed, --controls and --memory-gb."
                 )
 
+        from mechprobe.cli.output import print_warnings
         from mechprobe.sweeps.saved_activations import probe_saved
 
         files, memory_gb = list(map(Path, self.tasks)), self.sweeping.memory_gb
-        return self.show(probe_saved(files, self.out, self.analyses(()), memory_gb, self.line()))
+        done = probe_saved(files, self.out, self.analyses(()), memory_gb, self.line())
+        print_warnings(done)
+        return self.show(done)
 
 
 def demo(out: Path = Path("runs/demo")) -> int:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import os
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from mechprobe.cli.flags import Editing, Models, Sweeping, flag, given_flags
 from mechprobe.cli.reading import Reading
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.cells import Cells
+from mechprobe.storage.files import without_folders
 from mechprobe.sweeps.runs import parse_shard
 
 if TYPE_CHECKING:
@@ -77,11 +79,12 @@ class Command:
         Cells(*map(self.options().get, ("sites", "layers", "positions")))
         tasks = self.read()
 
-        from mechprobe.cli.output import print_plan
+        from mechprobe.cli.output import print_plan, print_warnings
         from mechprobe.engine.runtime import Runtime
         from mechprobe.sweeps.execute import execute
         from mechprobe.sweeps.plan import plan
         from mechprobe.sweeps.sources import Placement, open_sources
+        from mechprobe.tasks.audit import audit_all
 
         analyses, edit_sets = self.analyses(tasks), self.editing.edit_sets()
         runtime = Runtime(models.batch_size, how.memory_gb, progress=True)
@@ -91,11 +94,14 @@ class Command:
         keep = getattr(self, "keep_activations", False)
         jobs = plan(tasks, sources, edit_sets, analyses, self.out, keep, how.memory_gb)
         # The jobs' own tasks, which lack the rows that were dropped, and say so.
-        warn_of(list({job.task.digest(): job.task for job in jobs}.values()))
+        tasks = list({job.task.digest(): job.task for job in jobs}.values())
+        warn_of(tasks, any(analysis.fits_probes for analysis in analyses))
         if how.dry_run:
             print_plan(jobs[shard], how.memory_gb)
             return 2 if any(run.error for job in jobs[shard] for run in job.runs) else 0
-        return self.show(execute(jobs, shard, self.out, runtime, at, self.line(model=models.model)))
+        done = execute(jobs, shard, self.out, runtime, at, self.line(model=models.model))
+        print_warnings(done, {warning for task in tasks for warning in audit_all([task])})
+        return self.show(done)
 
     def show(self, done: "Sweep") -> int:
         """Print the results. Gives the exit status."""
@@ -105,17 +111,20 @@ class Command:
         return 2 if done.failures else 0
 
     def line(self, **more: Any) -> str:
-        """The command line that repeats this command."""
+        """The command line that repeats this command. It names no folder and no cluster."""
         words: list[Any] = ["mechprobe", self.name, *self.tasks]
         for option, value in (given_flags(self, {"tasks"}) | more).items():
             values = [] if value is True else value if type(value) is tuple else [value]
-            words += [flag(option), *values]
+            words += [] if option in ("ray", "replicas") else [flag(option), *values]
+        words = [
+            without_folders(w) if isinstance(w, Path) or os.sep in str(w) else w for w in words
+        ]
         return shlex.join(map(str, words))
 
 
-def warn_of(tasks: "Sequence[mp.ProbeTask]") -> None:
+def warn_of(tasks: "Sequence[mp.ProbeTask]", probes: bool = True) -> None:
     """Show the audit's warnings. One that recurs is shown once, with a count."""
     from mechprobe.tasks.audit import audit_all
 
-    for warning in audit_all(tasks):
+    for warning in audit_all(tasks, probes):
         logging.getLogger(__name__).warning("Warning: %s", warning)

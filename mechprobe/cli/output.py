@@ -1,13 +1,15 @@
 """What the analyses' commands print: a sweep's results, or its plan."""
 
+import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from mechprobe.analyses.behaviour.scores import Scores, pooled, save_scores
 from mechprobe.analyses.behaviour.summary import AccuracySummary
 from mechprobe.analyses.summaries import summary_of
 from mechprobe.models.devices import dtype_name
 from mechprobe.reports.build import REPORT_FILE
+from mechprobe.results.schema import attribute
 from mechprobe.results.store import DIFFERENCE_FILE, load_result
 from mechprobe.sweeps.job import Job
 from mechprobe.sweeps.outcome import TABLE_FILE, Sweep
@@ -32,6 +34,24 @@ def print_results(sweep: Sweep) -> None:
     if not sweep.table.empty:
         _print(*(f"Failed: {run}" for run in sweep.failures))
         _print(f"Table: {sweep.out / TABLE_FILE}", f"Report: {sweep.out / REPORT_FILE}")
+
+
+def print_warnings(sweep: Sweep, told: Collection[str] = ()) -> None:
+    """Each warning of the runs that wasn't `told` before them. One of only some runs names one."""
+    finished = [run for run in sweep.runs if run.status != "failed"]
+    having: dict[str, list[Run]] = {}
+    for run in finished:
+        files = [run.folder, *run.folder.glob(DIFFERENCE_FILE)]
+        for warning in dict.fromkeys(
+            w for f in files for w in attribute(load_result(f), "warnings")
+        ):
+            having.setdefault(warning, []).append(run)
+    for warning, (first, *others) in having.items():
+        if warning not in told:
+            where = f" (In {first}{f', and {len(others)} more' * bool(others)}.)"
+            logging.getLogger(__name__).warning(
+                "Warning: %s", warning + where * (len(others) + 1 < len(finished))
+            )
 
 
 def print_plan(jobs: Sequence[Job], memory_gb: float) -> None:

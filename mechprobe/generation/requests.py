@@ -138,5 +138,12 @@ class Asking:
         named = [writer.identity, fact.question, prompt, temperature, self.seed, attempt]
         key = hashlib.sha256(json.dumps(named).encode()).hexdigest()[:32]
         return Request(
-            fact.name, claim.label, attempt, prompt, temperature, self.max_tokens, key, writer.server
+            fact.name,
+            claim.label,
+            attempt,
+            prompt,
+            temperature,
+            self.max_tokens,
+            key,
+            writer.server,
         )

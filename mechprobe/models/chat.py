@@ -14,13 +14,14 @@ from mechprobe.models.devices import dtype_name, pick_device, pick_dtype
 from mechprobe.models.fused import chosen_kernels
 from mechprobe.models.loading.pretrained import open_pretrained
 from mechprobe.models.loading.tokenizer import apply_chat_template
+from mechprobe.storage.files import without_folders
 
 
 class ChatModel:
     """A hub id or a folder. The weights are read when the first reply is asked for."""
 
     def __init__(self, name: str, device: str | None = None, dtype: str | None = None) -> None:
-        self.name, self._device = name, pick_device(device)
+        self.name, self._device = without_folders(name), pick_device(device)
         self._files = open_pretrained(name)
         self.revision = self._files.revision
         self._dtype = pick_dtype(dtype, self._device, self._files.count_parameters())

@@ -15,10 +15,12 @@ from mechprobe.errors import MechprobeError
 from mechprobe.pages.templates import template
 from mechprobe.reports.content import make_distinct, mark_superseded
 from mechprobe.reports.parts import Part, make_part, part_lines, part_record, parts_in, stamp_of
+from mechprobe.results.privacy import leave_out_text
 from mechprobe.results.store import DIFFERENCE_FILE, RESULT_FILE, load_result
 from mechprobe.storage.files import PathLike, atomic_path
 
 REPORT_FILE = "report.html"
+_WITHOUT_TEXT_FILE = "report-without-text.html"
 
 # Bytes that a page may take: for each of a few runs, and for up to 50. More runs get more.
 _ROOM_PER_RUN = 7_500_000
@@ -27,11 +29,14 @@ _ROOM_FOR_50 = 28_000_000
 _RECORD_GROWTH = 32
 
 
-def report(results: xr.Dataset | Iterable[xr.Dataset], path: PathLike) -> Path:
+def report(
+    results: xr.Dataset | Iterable[xr.Dataset], path: PathLike, *, without_text: bool = False
+) -> Path:
     """Write one self-contained HTML page for a result or for several, and return its path.
 
     Results are taken one at a time, so a generator keeps only one in memory. Where all their
     attention would make the page too large to mail, it keeps the largest weights and says so.
+    `without_text` leaves out the examples' text and attention. Labels and the task's name stay.
 
     Returns:
         The page's path.
@@ -47,14 +52,16 @@ def report(results: xr.Dataset | Iterable[xr.Dataset], path: PathLike) -> Path:
     page = _checked(Path(path).expanduser())
     # A run's share of the page is known only when all have been seen, so their bulk waits on disk.
     with atomic_path(page) as draft, tempfile.TemporaryFile(dir=draft.parent) as spool:
-        parts = [make_part(result, spool) for result in results]
+        parts = [make_part(leave_out_text(r) if without_text else r, spool) for r in results]
         if not parts:
             raise MechprobeError("There are no results to report. Give at least one.")
         _write(draft, parts, spool, problems=[])
     return page
 
 
-def report_folder(folder: PathLike, current: Iterable[PathLike] = ()) -> Path:
+def report_folder(
+    folder: PathLike, current: Iterable[PathLike] = (), without_text: bool = False
+) -> Path:
     """Write `report.html` in `folder`, from its own stored result and those of its subfolders.
 
     A run's `difference.nc` is listed after it. Only results that are new or changed are read: the
@@ -63,6 +70,7 @@ def report_folder(folder: PathLike, current: Iterable[PathLike] = ()) -> Path:
 
     Of two runs of one name with different examples, the earlier is marked as superseded. `current`
     names the folders of runs that were just asked for, which count as the latest though reused.
+    A page `without_text` has a name of its own, so that the next run doesn't put the text back.
     """
     root = Path(folder).expanduser()
     runs = [root, *sorted(root.glob("*/"))]
@@ -72,20 +80,25 @@ def report_folder(folder: PathLike, current: Iterable[PathLike] = ()) -> Path:
             f"{root} holds no {RESULT_FILE}, nor does any folder in it. "
             "Give the folder that was probe's --out."
         )
-    page, asked = _checked(root / REPORT_FILE), {Path(run).name for run in current}
+    page = _checked(root / (_WITHOUT_TEXT_FILE if without_text else REPORT_FILE))
+    asked = {Path(run).name for run in current}
+
+    def read(file: Path) -> xr.Dataset:
+        return leave_out_text(load_result(file)) if without_text else load_result(file)
+
     parts, problems, now = [], [], time.time()
     with atomic_path(page) as draft, tempfile.TemporaryFile(dir=root) as spool:
-        earlier = parts_in(page, spool)
+        earlier = {} if without_text else parts_in(page, spool)
         for file in files:
             try:
                 stamp, made = stamp_of(file, root), file.stat().st_mtime
-                part = earlier.get(stamp) or make_part(load_result(file), spool)
+                part = earlier.get(stamp) or make_part(read(file), spool)
             except (MechprobeError, FileNotFoundError) as error:
                 logging.getLogger(__name__).warning("Left %s out of the report. %s", file, error)
                 problems.append(str(file.relative_to(root)))
                 continue
             last = now if file.parent.name in asked else max(made, part.asked)
-            parts.append(replace(part, stamp=stamp, asked=last, reopen=partial(load_result, file)))
+            parts.append(replace(part, stamp=stamp, asked=last, reopen=partial(read, file)))
         if not parts:
             raise MechprobeError(f"No result in {root} can be read. Run its command again.")
         mark_superseded([part.text for part in parts], [part.asked for part in parts])

@@ -7,6 +7,7 @@ import pandas as pd
 import xarray as xr
 
 from mechprobe.errors import MechprobeError
+from mechprobe.results.privacy import leave_out_text
 from mechprobe.results.reading import cell_axes, check_result, columns, controls, score_of
 from mechprobe.storage.files import PathLike, atomic_path
 from mechprobe.storage.old_results import result_version
@@ -16,8 +17,10 @@ RESULT_FILE = "result.nc"
 DIFFERENCE_FILE = "difference.nc"
 
 
-def save_result(result: xr.Dataset, path: PathLike) -> None:
+def save_result(result: xr.Dataset, path: PathLike, *, without_text: bool = False) -> None:
     """Write a result as netCDF, atomically, with checksums that expose later damage.
+
+    `without_text` leaves out the examples' text and attention. Labels and the task's name stay.
 
     Raises:
         MechprobeError: This is no result, or the file can't be written.
@@ -25,7 +28,7 @@ def save_result(result: xr.Dataset, path: PathLike) -> None:
     Example:
         mp.save_result(result, "result.nc")
     """
-    result = check_result(result)
+    result = leave_out_text(check_result(result)) if without_text else check_result(result)
     encoding = {
         name: {"zlib": True, "fletcher32": True}
         for name, variable in result.data_vars.items()

@@ -73,3 +73,10 @@ def write_table(path: PathLike, table: "DataFrame", version: int) -> None:
     """Write a table as CSV, with its format's version in a last column and gaps left empty."""
     cells = table.astype(object).where(table.notna(), "").assign(format_version=version)
     write_csv(path, list(cells.columns), cells.itertuples(index=False))
+
+
+def without_folders(name: PathLike) -> str:
+    """A file's or folder's own name, for what may be sent to others. A hub id stays whole."""
+    path = Path(os.path.expanduser(name))  # noqa: PTH111
+    is_path = isinstance(name, os.PathLike) or path.is_absolute() or os.path.lexists(path)
+    return Path(os.path.abspath(path)).name if is_path and name else str(name)  # noqa: PTH100

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from mechprobe.errors import MechprobeError
-from mechprobe.models.devices import HALF, dtype_name, half_dtype
+from mechprobe.models.devices import dtype_name, half_dtype
 from mechprobe.models.loading.load import ModelSource, load_checkpoint, load_model, open_checkpoint
 from mechprobe.models.model import Model
 from mechprobe.sweeps.connect import check_address, half_on_cluster
@@ -57,11 +57,11 @@ class Source:
     reproducible: bool = True
     asked: str = ""
     label: str = ""
+    half_by_size: bool = False
 
     def identity(self) -> tuple[str, str, str]:
-        """A folder's revision is a hash of its files, so the path to it doesn't matter."""
-        name = Path(self.name).name if Path(self.name).is_dir() else self.name
-        return name, self.revision, dtype_name(self.cfg.dtype)
+        """Half precision that mechprobe chose may give way to float32, so it is another dtype."""
+        return self.name, self.revision, "auto " * self.half_by_size + dtype_name(self.cfg.dtype)
 
 
 def open_sources(
@@ -90,19 +90,20 @@ def _open(given: ModelSource, revision: str | None, at: Placement, elsewhere: bo
     opened = open_checkpoint(given, revision=revision, **here)
     name, load = opened.name, partial(load_checkpoint, opened)
     if elsewhere:
-        if at.dtype in (None, "auto") and opened.cfg.dtype in HALF and str(at.device) != "cpu":
+        if opened.half_by_size and str(at.device) != "cpu":
             opened.cfg.dtype = at.half
-        is_folder = Path(name).is_dir()
+        is_folder = Path(opened.files.name).is_dir()
         options |= {"dtype": opened.cfg.dtype, "revision": None if is_folder else opened.revision}
-        location = str(Path(name).resolve()) if is_folder else name
-        load = partial(_load_again, location, options, name, opened.revision)
-    return Source(name, opened.revision, opened.cfg, opened.tokenizer, opened.parameters, load)
+        location = str(Path(opened.files.name).resolve()) if is_folder else name
+        load = partial(_load_again, location, options, opened.revision, opened.half_by_size)
+    known = (name, opened.revision, opened.cfg, opened.tokenizer, opened.parameters)
+    return Source(*known, load, half_by_size=opened.half_by_size)
 
 
-def _load_again(location: str, options: dict[str, Any], name: str, revision: str) -> Model:
+def _load_again(location: str, options: dict[str, Any], revision: str, by_size: bool) -> Model:
     checkpoint = open_checkpoint(location, **options)
     if checkpoint.revision != revision:
         raise MechprobeError(
             f"A worker's {location} differs from the driver's. Put the same files on every node."
         )
-    return dataclasses.replace(load_checkpoint(checkpoint), name=name)
+    return load_checkpoint(dataclasses.replace(checkpoint, half_by_size=by_size))

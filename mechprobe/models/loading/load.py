@@ -34,7 +34,7 @@ from mechprobe.models.loading.pretrained import Pretrained, open_pretrained
 from mechprobe.models.loading.tokenizer import stop_ids
 from mechprobe.models.model import Model, backend, backend_of
 from mechprobe.models.spread import evenly, homes, settle
-from mechprobe.storage.files import PathLike
+from mechprobe.storage.files import PathLike, without_folders
 
 if LENS_VERSION < (4, 0):
     from transformer_lens.loading_from_pretrained import get_official_model_name
@@ -51,7 +51,10 @@ _LOG = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A Hugging Face checkpoint, with the device and dtype that it will run in (in `cfg`)."""
+    """A Hugging Face checkpoint, with the device and dtype that it will run in (in `cfg`).
+
+    A folder's `name` is its own, without its path, since results hold it. `files` has the path.
+    """
 
     name: str
     revision: str
@@ -144,6 +147,7 @@ def open_checkpoint(
     cfg.device, cfg.n_devices = str(chosen_device), gpus
     stop_ids = files.stop_ids(tokenizer)
     by_size = dtype in (None, "auto") and cfg.dtype in HALF
+    name = without_folders(name)
     return Checkpoint(name, files.revision, cfg, tokenizer, parameters, stop_ids, files, by_size)
 
 
@@ -214,7 +218,7 @@ def _converted(name: str, reference: Any, wanted: Any, tokenizer: Any, remedy: s
 
 
 def _from_hugging_face(source: Any, tokenizer: Any, device: Any, dtype: Any, gpus: int) -> Model:
-    name = source.name_or_path or type(source).__name__
+    name = without_folders(source.name_or_path) or type(source).__name__
     check_kind(name, source.config)
     cfg = backend.configure(name, source.config)
     if tokenizer is None:
@@ -248,7 +252,7 @@ def _from_lens(hooked: Any) -> Model:
             "folder written by save_pretrained, a Hugging Face causal language model, or a "
             f"TransformerLens {own.Transformer.__name__}."
         )
-    name, reference = hooked.cfg.model_name, own.wrapped(hooked)
+    name, reference = without_folders(hooked.cfg.model_name), own.wrapped(hooked)
     if hooked.cfg.attention_dir != "causal":
         raise refusal(name, "its attention is not causal", 'Build it with attention_dir="causal".')
     if reference is not None:

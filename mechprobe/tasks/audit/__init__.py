@@ -11,6 +11,12 @@ from mechprobe.tasks.task import Task
 from mechprobe.tasks.twins import effective_groups
 from mechprobe.text import listed
 
+# The kinds of finding that bear on what a probe learns, and on no other analysis.
+_OF_PROBES = frozenset(
+    {"continuous", "one label", "tiny classes", "skew", "constant target", "total", "few groups"}
+    | {"length", "found", "duplicate", "near-duplicate", "parted twins", "recurring span"}
+)
+
 
 def audit(task: Task) -> list[str]:
     """Warnings about a task, with counts and row numbers, after its notes. It needs no model.
@@ -24,10 +30,17 @@ def audit(task: Task) -> list[str]:
     return audit_all([task])
 
 
-def audit_all(tasks: Iterable[Task]) -> list[str]:
-    """As `audit`, for several tasks. A warning that recurs is given once, with a count."""
+def audit_all(tasks: Iterable[Task], probes: bool = True) -> list[str]:
+    """As `audit`, for several tasks. A warning that recurs is given once, with a count.
+
+    Without `probes`, it leaves out those that bear on probes alone.
+    """
+
+    def find(task: Task) -> list[Finding]:
+        return [each for each in _findings(task) if probes or each.kind not in _OF_PROBES]
+
     tasks = list(tasks)
-    return [*_lookalike_tasks(tasks), *_told_once(tasks, _findings)]
+    return [*_lookalike_tasks(tasks), *_told_once(tasks, find)]
 
 
 def notes_of(tasks: Iterable[Task]) -> list[str]:
