@@ -63,6 +63,8 @@ class Analysis(Scope, ABC):
     reads_activations: ClassVar[bool] = False
     # Whether its cells are sites, layers and positions.
     maps_cells: ClassVar[bool] = True
+    # Whether it fits or tests probes, so that the audit's warnings about them bear on it.
+    fits_probes: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -78,11 +80,6 @@ class Analysis(Scope, ABC):
     def name(self) -> str:
         """What a sweep calls its runs: their `protocol`."""
         return type(self).__name__.lower()
-
-    @property
-    def fits_probes(self) -> bool:
-        """Whether the audit's warnings about probes bear on it."""
-        return self.reads_activations
 
     def __call__(
         self,

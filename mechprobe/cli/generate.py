@@ -43,7 +43,7 @@ class Generate:
     keep_unstated: bool = False  # Keep passages that don't seem to state their claim.
     # Requests under way at once, or a local model's batch. 8 unless given.
     concurrency: int | None = None
-    # The environment variable with the key. Unless given, OPENAI_API_KEY at OpenAI, and none elsewhere.
+    # The environment variable with the key. At OpenAI alone, the default is OPENAI_API_KEY.
     key_variable: str | None = None
     # How often a request is repeated after a 429, 5xx or timeout. 8 unless given.
     retries: int | None = None

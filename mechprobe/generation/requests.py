@@ -95,7 +95,7 @@ class Reply:
 
 
 class Writer(Protocol):
-    """A model that answers requests. Replies are reused only under the same `identity` and `server`.
+    """A model that answers requests. Replies are reused under the same `identity` and `server`.
 
     `server` is a host's name, `#` and a hash of the whole address. A local model has none.
     """

@@ -88,6 +88,7 @@ class Erasure(Analysis):
     erase: Erase
 
     maps_cells: ClassVar[bool] = False
+    fits_probes: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -131,6 +131,7 @@ class Probe(Analysis):
     usage: Erase | None = None
 
     reads_activations: ClassVar[bool] = True
+    fits_probes: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -154,6 +154,7 @@ class _Matrix(Analysis):
     """An analysis of one site and position: by default `resid_post`, at the last token."""
 
     reads_activations: ClassVar[bool] = True
+    fits_probes: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -124,6 +124,7 @@ class Transfer(Analysis):
     match_groups: bool = True
 
     reads_activations: ClassVar[bool] = True
+    fits_probes: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
