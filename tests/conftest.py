@@ -29,6 +29,13 @@ def llama_folder(tmp_path_factory):
     return save_checkpoint(tmp_path_factory.mktemp("tiny-llama"))
 
 
+@pytest.fixture
+def beside_the_model(llama_folder, tmp_path, monkeypatch):
+    """A stored command names its files without their folders, so it is run from where they are."""
+    (tmp_path / llama_folder.name).symlink_to(llama_folder)
+    monkeypatch.chdir(tmp_path)
+
+
 @pytest.fixture(scope="session")
 def llama(llama_folder):
     return mp.load_model(llama_folder, device="cpu")

@@ -34,6 +34,8 @@ _CAPTURED = "activations"
 # From this many on, the tokens before the first that is read give the last layer only their keys.
 _LEAST_UNREAD = 8
 
+Values = Float[Tensor, "example site layer position *feature"]
+
 
 def capture(
     model: ModelSource,
@@ -194,6 +196,7 @@ def _fill(
     values = acts.values.new_empty(len(examples), *acts.values.shape[1:], device=device)
     shown = [examples.index(example) for example in acts.shown if example in examples]
     patterns = values.new_empty(len(shown), *acts.attention[0].shape[:-1], keys.shape[1]).float()
+    fired: dict[str, tuple[int, int]] = {}
     silent = {
         hook_name(site, layer): (s, n)
         for n, layer in enumerate(acts.layers)
@@ -206,7 +209,7 @@ def _fill(
         readers = [RowReader(columns[place] - first, rows[place]) for place in shown]
 
         def keep(point: str, x: Stream, hook: Any) -> None:
-            s, n = silent.pop(point)
+            s, n = fired[point] = silent.pop(point)
             values[:, s, n] = read(x)
 
         def attend(n: int, pattern: PatternRows, device: torch.device) -> None:
@@ -234,22 +237,24 @@ def _fill(
         raise MechprobeError(
             f"{next(iter(silent))} never fired in {study.model.name}. Choose other sites."
         )
-    acts.values[examples] = _finite(study, examples, values.cpu())
+    acts.values[examples] = _finite(study, examples, values.cpu(), fired)
     for place, pattern in zip(shown, patterns.cpu(), strict=True):
         acts.attention[acts.shown.index(examples[place])][:] = pattern[..., keys[rows[place]]]
 
 
 def _finite(
-    study: Study, examples: list[int], values: Float[Tensor, "example site layer *rest"]
-) -> Tensor:
-    # The extremes tell as much as a test of every number, and sooner.
-    broken = ~(values.flatten(3).amax(3).isfinite() & values.flatten(3).amin(3).isfinite())
-    if broken.any():
-        n, s, place = broken.permute(2, 1, 0).nonzero()[0].tolist()
-        raise MechprobeError(
-            f"{study.task.where(examples[place])}: {hook_name(study.sites[s], study.layers[n])} is "
-            f"not finite. Check the edits, or set a wider dtype than {dtype_name(values.dtype)}."
-        )
+    study: Study, examples: list[int], values: Values, fired: dict[str, tuple[int, int]]
+) -> Values:
+    """Refuse a batch's values unless all are finite, naming the first point where they aren't."""
+    flat = values.flatten(3)
+    broken = ~(flat.amax(3).isfinite() & flat.amin(3).isfinite())
+    for point, (s, n) in fired.items() if broken.any() else ():
+        if broken[:, s, n].any():
+            raise MechprobeError(
+                f"{study.task.where(examples[int(broken[:, s, n].int().argmax())])}: {point} is "
+                "not finite. Check the edits, or set a wider dtype than "
+                f"{dtype_name(values.dtype)}."
+            )
     return values
 
 

@@ -128,3 +128,31 @@ def test_attention_that_overflows_float16_is_an_error(llama_folder, task):
             weight.data *= 300
     with pytest.raises(mp.MechprobeError, match=r"blocks\.1\.attn.*float16 overflowed"):
         mp.capture(model, task)
+
+
+@pytest.mark.parametrize("edited", [False, True])
+def test_examples_of_one_prompt_share_its_pass(llama, reference, monkeypatch, edited):
+    """Under an edit at each example's own word, no pass may serve another example."""
+    sentences = [f"The note says that in question {n} a laptop was painted blue" for n in (1, 234)]
+    rows = [(text, word) for text in sentences for word in ("laptop", "was painted", "blue")]
+    prompts, words = zip(*rows, strict=True)
+    task = mp.ProbeTask(prompts=prompts, labels=words, spans={"word": words})
+    edits = [mp.Skip("mlp_out", 0, positions="word")] * edited
+    passes, run = [], type(llama).run
+
+    def counting(self, inputs, *args, **options):
+        passes.extend([] if inputs.is_floating_point() else inputs)
+        return run(self, inputs, *args, **options)
+
+    monkeypatch.setattr(type(llama), "run", counting)
+    acts = mp.capture(llama, task, positions="word", edits=edits)
+    assert len(passes) == (6 if edited else 2)
+    for example, (ids, text) in enumerate(zip(acts.input_ids, prompts, strict=True)):
+        tokens = oracle.tokens_of(llama.tokenizer, text, words[example])
+        skip = {("mlp_out", 0): lambda x, t=tokens: x.index_fill(0, torch.tensor(t), 0)}
+        expected = oracle.run(reference, ids, skip if edited else None)[0][:, :, tokens].mean(2)
+        torch.testing.assert_close(acts.values[example, :, :, 0], expected, atol=2e-4, rtol=1e-4)
+        if example in acts.shown and not edited:
+            found = acts.attention[acts.shown.index(example)][:, :, 0].float()
+            patterns = torch.cat(reference(torch.tensor([ids]), output_attentions=True).attentions)
+            torch.testing.assert_close(found, patterns[:, :, tokens].mean(2), atol=1e-3, rtol=0)

@@ -49,7 +49,7 @@ def command(llama_folder, table, tmp_path, capsys):
     ],
 )
 def test_a_command_gives_its_functions_result_and_resumes(
-    command, llama, table, tmp_path, capsys, name, flags, options
+    command, llama, table, tmp_path, capsys, beside_the_model, name, flags, options
 ):
     assert command(name, *flags.split())[0] == 0
     (result,) = stored(tmp_path / "out").values()

@@ -80,3 +80,19 @@ def test_a_hook_added_through_torch_still_sees_the_pattern(llama):
     with point.register_forward_hook(lambda module, inputs, pattern: seen.append(pattern.shape)):
         llama.run(IDS)
     assert seen == [(2, 4, 9, 9)]
+
+
+@torch.no_grad()
+def test_the_kernel_is_not_cudnns_and_gets_no_row_that_sees_nothing(llama):
+    seen = []
+
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is torch.nn.functional.scaled_dot_product_attention:
+                assert (kwargs["attn_mask"] == 0).any(-1).all()
+                seen.append(torch.backends.cuda.cudnn_sdp_enabled())
+            return func(*args, **kwargs or {})
+
+    with Watching():
+        llama.run(IDS, cache=Cache.empty(2), mask=IDS > 0)
+    assert seen == [False] * 3 and torch.backends.cuda.cudnn_sdp_enabled()

@@ -26,7 +26,7 @@ def probe(llama_folder, tmp_path, capsys):
 
 
 def test_one_run_gives_the_files_the_summary_and_a_command_that_repeats_it(
-    probe, llama, task, task_file, tmp_path, calls
+    probe, llama, task, task_file, tmp_path, calls, beside_the_model
 ):
     template = "It's said: {evidence}\nQuestion: {question}"
     status, out, err = probe(task_file, "--template", template, "--seed", 3)
@@ -139,7 +139,10 @@ def test_kept_activations_are_probed_again_with_no_model(probe, llama_folder, ta
     retrained = acts.attributes | {"model_revision": "another"}
     dataclasses.replace(acts, attributes=retrained).save(tmp_path / "twin.safetensors")
     probe(kept, tmp_path / "twin.safetensors", *options, model=(), out=tmp_path / "again")
-    assert set(pd.read_csv(tmp_path / "again" / "table.csv").model) == {str(model), f"{model} (2)"}
+    assert set(pd.read_csv(tmp_path / "again" / "table.csv").model) == {
+        model.name,
+        f"{model.name} (2)",
+    }
 
     status, _, err = probe(kept, "--layers", "0", model=())
     assert status == 2 and "--layers doesn't apply" in err

@@ -29,7 +29,8 @@ def test_each_model_loads_once_and_a_capture_serves_every_protocol(
     assert [run.status for run in done.runs] == ["new"] * 8
     for run, result in zip(done.runs, done.results(), strict=True):
         edits = [skip] if run.edits else []
-        alone = mp.probe(run.model, task, protocol=run.protocol, edits=edits, **SMALL)
+        folder = {llama_folder.name: llama_folder, "other": other}[run.model]
+        alone = mp.probe(folder, task, protocol=run.protocol, edits=edits, **SMALL)
         np.testing.assert_array_equal(result.bits, alone.bits)
 
 

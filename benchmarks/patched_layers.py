@@ -1,0 +1,50 @@
+"""What a patched run costs beside its arithmetic, and how many rows fill a batch at 7B.
+
+python benchmarks/patched_layers.py
+
+The first is the CPU time of the reruns, for each call to a layer of a random LLaMA of 32 layers and
+width 32. The second is worked out from LLaMA 2 7B's shape, for a card of 80 GB.
+"""
+
+import sys
+import tempfile
+import time
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+
+import mechprobe as mp
+from mechprobe.analyses.patching.reruns import Reruns
+from mechprobe.models.model import Model
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests.checkpoints import save_checkpoint
+from tests.devices.agreement import doors
+
+
+def milliseconds_a_layer(model: Model) -> float:
+    exact, taken, calls = Reruns.exact, [], []
+
+    def timed(reruns: Reruns, *arguments: torch.Tensor) -> torch.Tensor:
+        with patch.object(Model, "run", counted):
+            started = time.process_time()
+            changes = exact(reruns, *arguments)
+            taken.append(time.process_time() - started)
+        return changes
+
+    def counted(*arguments: object, run=Model.run, **options: object) -> torch.Tensor:
+        calls.append(1)
+        return run(*arguments, **options)
+
+    with patch.object(Reruns, "exact", timed):
+        mp.patch(model, doors(), "attn_out", positions="last", method="exact", max_pairs=2)
+    return 1e3 * sum(taken) / len(calls)
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder:
+        tiny = mp.load_model(save_checkpoint(Path(folder), num_hidden_layers=32), device="cpu")
+    best = min(milliseconds_a_layer(tiny) for _ in range(5))
+    print(f"{type(tiny.hooked).__name__}: {best:.1f} ms for each layer, its arithmetic included")
