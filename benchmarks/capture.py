@@ -36,9 +36,7 @@ def main(
             mp.capture(ours, task)
         bare(ours, theirs, longer, clock, size)
     tokens, kind = token_count(ours, prompts), type(ours.hooked).__name__
-    print(
-        f"{model} on {kind}: {len(task)} examples, {len(prompts)} prompts, {tokens} tokens, every cell"
-    )
+    print(f"{model} on {kind}: {len(task)} examples, {len(prompts)} prompts, {tokens} tokens")
     print(f"Hugging Face's best batch size: {size}")
     for name, taken in clock.items():
         print(f"{name}: {taken / rounds:.1f} s, {rounds * tokens / taken:.0f} tokens/s")

@@ -42,9 +42,20 @@ def milliseconds_a_layer(model: Model) -> float:
     return 1e3 * sum(taken) / len(calls)
 
 
+@torch.no_grad()
+def milliseconds_in_one_call(model: Model) -> float:
+    started = time.process_time()
+    model.run(torch.ones(32, 1, dtype=torch.long))
+    return 1e3 * (time.process_time() - started) / model.cfg.n_layers
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         tiny = mp.load_model(save_checkpoint(Path(folder), num_hidden_layers=32), device="cpu")
     best = min(milliseconds_a_layer(tiny) for _ in range(5))
-    print(f"{type(tiny.hooked).__name__}: {best:.1f} ms for each layer, its arithmetic included")
+    alone = min(milliseconds_in_one_call(tiny) for _ in range(5))
+    print(f"{type(tiny.hooked).__name__}: {best:.1f} ms for each layer of a patched run.")
+    print(
+        f"In a whole pass a layer takes {alone:.1f} ms, so our own time is {best - alone:.1f} ms."
+    )

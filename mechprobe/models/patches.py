@@ -85,6 +85,14 @@ def hooks_added(
         yield
 
 
+def hook_points_of(bridge: Any) -> Mapping[str, Any]:
+    """Its `hook_dict`, made again only after a change: making it takes longer than a layer."""
+    points, kept = list(bridge._hook_registry.values()), vars(bridge).get("_mechprobe_points")
+    if kept is None or kept[0] != points:
+        kept = vars(bridge)["_mechprobe_points"] = points, bridge.hook_dict
+    return kept[1]
+
+
 def _call(function: Callable[..., Any], activation: Any, hook: Any) -> Any:
     return function(activation, hook=hook)
 

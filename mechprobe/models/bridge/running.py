@@ -19,7 +19,7 @@ from mechprobe.models.backend import Hooks, Inputs, Logits, Stream
 from mechprobe.models.bridge.attention import Masks, Past, attend_fused, attend_native, can_fuse
 from mechprobe.models.bridge.describe import wrapped
 from mechprobe.models.cache import Cache, KeysKept
-from mechprobe.models.patches import forward_replaced, hooks_added
+from mechprobe.models.patches import forward_replaced, hook_points_of, hooks_added
 
 
 class _Reached(Exception):
@@ -108,7 +108,7 @@ def _stop_after(block: nn.Module, arguments: Any, output: Stream | tuple[Stream,
 
 def hooking(bridge: TransformerBridge, hooks: Hooks) -> AbstractContextManager[None]:
     hooks = [(n, partial(_in_place, h) if n.endswith("hook_resid_mid") else h) for n, h in hooks]
-    return hooks_added(bridge.cfg.model_name, bridge.hook_dict if hooks else {}, hooks, True)
+    return hooks_added(bridge.cfg.model_name, hook_points_of(bridge), hooks, True)
 
 
 def _in_place(edit: Callable[..., Any], stream: Stream, hook: Any) -> None:
