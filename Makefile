@@ -5,7 +5,7 @@ INSTALLED := .venv/installed
 DEVICE ?= cuda
 SHAPE ?= 7b
 
-.PHONY: install demo figures gpu-check test test-all test-bridge lint lock
+.PHONY: install demo figures gpu-check test test-all test-bridge test-floors lint lock
 
 install: $(INSTALLED)
 
@@ -52,6 +52,16 @@ test-bridge: .venv/bridge/installed .venv/bridge-oldest/installed
 	PYTHONPATH="$(CURDIR)/.venv/bridge" $(PYTEST) tests/models
 	PYTHONPATH="$(CURDIR)/.venv/bridge" $(PYTEST) -m "not slow" $(HOOKING)
 	PYTHONPATH="$(CURDIR)/.venv/bridge-oldest" $(PYTEST) tests/models
+
+# The oldest release of each dependency that pyproject.toml allows, but for torch, which is too large.
+.venv/floors/installed: pyproject.toml $(INSTALLED)
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target $(@D) \
+		$$(sed -nE '/^dependencies/,/^]/ s/^ *"([a-z0-9-]+)>=([0-9.]+).*/\1==\2/p' $< | grep -v ^torch=)
+	touch $@
+
+test-floors: .venv/floors/installed
+	PYTHONPATH="$(CURDIR)/.venv/floors" $(BIN)/pytest tests/test_floors.py
 
 gpu-check: $(INSTALLED)
 	HF_HUB_OFFLINE=1 $(BIN)/python benchmarks/gpu_check.py --device $(DEVICE) --shape $(SHAPE)
