@@ -29,6 +29,11 @@ class Reading:
         split: The column that fixes the test rows: true or false, 1 or 0, test or train.
         chat: Put each prompt through the model's chat template.
         drop_unmatched: Leave out the rows that lack a span, and say how many.
+        corrupted: As --prompt: what patching pairs with each row's prompt.
+        answer_ids: In place of --answer: a column of token ids.
+        rival_ids: In place of --rival: a column of token ids.
+        bos: Put the tokenizer's BOS first, as TransformerLens does.
+        space: Whether a space stands between a prompt and its answer. None leaves it to the model.
     """
 
     prompt: str | None = None
@@ -41,14 +46,20 @@ class Reading:
     split: str | None = None
     chat: bool = False
     drop_unmatched: bool = False
+    corrupted: str | None = None
+    answer_ids: str | None = None
+    rival_ids: str | None = None
+    bos: bool = False
+    space: bool | None = None
 
     def read(self, source: "PathLike", **more: Any) -> "list[Task]":
         """The tasks in a file. `more` is passed on to `read_tasks`."""
         from mechprobe.datasets.read import read_tasks
 
         options = dataclasses.asdict(self)
-        if self.prompt and "{" in self.prompt:  # A shell passes \n on as two characters.
-            options["prompt"] = self.prompt.replace("\\n", "\n")
+        for name in ("prompt", "corrupted"):
+            if "{" in (options[name] or ""):  # A shell passes \n on as two characters.
+                options[name] = options[name].replace("\\n", "\n")
         return read_tasks(source, **options, **more)
 
 

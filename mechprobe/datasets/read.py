@@ -38,6 +38,11 @@ def read_tasks(
     split: str | None = None,
     chat: bool = False,
     drop_unmatched: bool = False,
+    corrupted: str | None = None,
+    answer_ids: str | None = None,
+    rival_ids: str | None = None,
+    bos: bool = False,
+    space: bool | None = None,
     questions: _Questions = None,
     answers: Sequence[str] | None = None,
     encoding: str | None = None,
@@ -63,6 +68,11 @@ def read_tasks(
         split: The column that fixes the test rows: true or false, 1 or 0, test or train.
         chat: Put each prompt through the model's chat template.
         drop_unmatched: Leave out the rows that lack a span, and say so in the task's `notes`.
+        corrupted: As `prompt`: what patching pairs with each row's prompt.
+        answer_ids: In place of `answer`: a column of token ids. Several in a cell are aliases.
+        rival_ids: The same, in place of `rival`.
+        bos: Put the tokenizer's BOS first, as TransformerLens does.
+        space: Whether a space stands between a prompt and its answer. None leaves it to the model.
         questions: For such a folder, which holds no questions: one per fact, in order, or a
             mapping from a fact's number to its question, which also picks the facts.
         answers: For such a folder with one fact: the answer that each file supports, in order.
@@ -89,6 +99,11 @@ def read_tasks(
         split,
         chat,
         drop_unmatched,
+        corrupted,
+        answer_ids,
+        rival_ids,
+        bos,
+        space,
     )
     found = _open(source, questions, answers, encoding)
     if not isinstance(found, list):

@@ -87,13 +87,14 @@ def encode(task: Task, tokenizer: Any, cfg: Any, template: str | None = None) ->
             "Put that text in the prompt's pattern instead."
         )
     if task.input_ids:
-        prompts = _encode_ids(task, cfg.d_vocab)
+        prompts = _encode_ids(task)
     else:
         template = (template or DEFAULT_TEMPLATE) if task.evidence else ""
         parts = list(map(task.parts_of, range(len(task))))
         found = {name: task.find(name) for name in task.span_names}
         prompts = _encode_text(task, parts, found, tokenizer, cfg, template)
         _check_embeddings(prompts, cfg.d_vocab)
+    _check_ids(task, cfg.d_vocab)
     check_context(prompts, cfg.n_ctx)
     return prompts
 
@@ -129,13 +130,18 @@ def _check_embeddings(prompts: Prompts, d_vocab: int) -> None:
             )
 
 
-def _encode_ids(task: Task, d_vocab: int) -> Prompts:
-    for example, ids in enumerate(task.input_ids):
-        if not all(0 <= token < d_vocab for token in [*ids, task.answer_ids[example]]):
+def _check_ids(task: Task, d_vocab: int) -> None:
+    for example in range(len(task)):
+        ids = task.answer_ids_of(example) + task.rival_ids_of(example)
+        ids += task.input_ids[example] if task.input_ids else ()
+        if not all(0 <= token < d_vocab for token in ids):
             raise MechprobeError(
                 f"{task.where(example)} has a token id that the model lacks. "
                 f"Use ids from 0 to {d_vocab - 1}, or the model that the task was made for."
             )
+
+
+def _encode_ids(task: Task) -> Prompts:
     return Prompts(
         task,
         input_ids=[list(ids) for ids in task.input_ids],
@@ -191,7 +197,7 @@ def _write(
     """Each prompt, in its frame where it has one, with exactly one BOS where the model has any."""
     adds_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
     # A TransformerLens model may be set to leave out the BOS that its tokenizer adds.
-    wants_bos = adds_bos and cfg.default_prepend_bos
+    wants_bos = task.bos or (adds_bos and cfg.default_prepend_bos)
 
     @cache
     def frame_for(speakers: tuple[str, ...]) -> Frame:
@@ -215,6 +221,8 @@ def _write(
             (text,) = own
             tokens = tokenize(tokenizer, text, specials=True)
             kept = tokens[1:] if adds_bos and not wants_bos else tokens
+            if wants_bos and kept[0].id != tokenizer.bos_token_id:
+                kept.insert(0, Token(tokenizer.bos_token_id, 0, 0))
             yield _Written(text, kept, [Span(0, len(text))])
 
 

@@ -10,11 +10,12 @@ from typing import Any
 from mechprobe.locations.spans import ANSWER, EVIDENCE, QUESTION, RIVAL
 from mechprobe.storage.formats import VERSION_COLUMN
 from mechprobe.tasks.matching import INVISIBLE, plain, plain_name
-from mechprobe.tasks.options import OFFSETS, PROMPTS, SPAN, SPLIT, TARGET, ReadOptions
+from mechprobe.tasks.options import OFFSETS, PROMPTS, SPAN, SPLIT, TARGET, Pattern, ReadOptions
 from mechprobe.tasks.tables.columns import Header, Layout, column_name, lacking_columns
 from mechprobe.tasks.tables.grid import Shown, Unusable
 from mechprobe.tasks.tables.rows import Row, numbers
 from mechprobe.tasks.task import Task
+from mechprobe.tasks.values import is_id
 
 _Spans = dict[str, list[str | tuple[int, int]]]
 _SIDES = dict.fromkeys(("true", "1", "1.0", "yes", "test"), True)
@@ -56,16 +57,21 @@ class _Builder:
         answers = self._aliases(options.column("answer"))
         rival = options.column("rival") if self.prompts or self.stored else options.rival
         spans, built_in = self._spans(spans)
-        chat = self.stored and self.rows[0].text(self._use("chat")).casefold() == "true"
+        answer_ids, rival_ids = self._ids("answer"), self._ids("rival")
         task = Task(
             **texts,
-            labels=[] if targets else self._labels(has_answers=bool(answers)),
+            labels=[] if targets else self._labels(has_answers=bool(answers or answer_ids)),
             name=name,
             answers=answers,
             groups=self._groups(),
             source=self.rows[0].source,
             rows=[row.number for row in self.rows],
-            chat=chat or options.chat,
+            chat=options.chat or bool(self._setting("chat")),
+            bos=options.bos or bool(self._setting("bos")),
+            space=self._setting("space") if options.space is None else options.space,
+            answer_ids=answer_ids,
+            rival_ids=rival_ids,
+            corrupted=self._corrupted(),
             rivals=self._aliases(rival or ""),
             targets=targets,
             notes=self.notes,
@@ -81,6 +87,37 @@ class _Builder:
     def _use(self, column: str) -> str:
         self.used.add(column)
         return column
+
+    def _own(self, name: str) -> str:
+        """A column that is ours only in a file that mechprobe wrote, if the task fills it in."""
+        ours = self.stored and any(row.text(name) for row in self.rows)
+        return self._use(name) if ours else ""
+
+    def _setting(self, name: str) -> bool | None:
+        return _SIDES.get(self.rows[0].text(self._own(name)).casefold())
+
+    def _corrupted(self) -> list[str]:
+        given = self.options.corrupted
+        if not (text := self._own("corrupted") if given is None else given):
+            return []
+        pattern = Pattern.parse(text)
+        self.used.update(pattern.columns)
+        return [pattern.fill(row)[0] for row in self.rows]
+
+    def _ids(self, role: str) -> list[list[str]]:
+        column = getattr(self.options, f"{role}_ids")
+        if column is None and not getattr(self.options, role):
+            column = self._own(f"{role}_ids")
+        if not column:
+            return []
+        lists = [row.texts(self._use(column)) for row in self.rows]
+        for row, ids in zip(self.rows, lists, strict=True):
+            if wrong := [token for token in ids if not is_id(token)]:
+                raise row.error(
+                    f'"{column}" holds {wrong[0][:30]!r}, which is no token id. Give whole '
+                    f"numbers, or name a column of text with --{role}."
+                )
+        return lists
 
     def _prefixed(self, prefix: str) -> list[str]:
         """The columns with this prefix that the task fills in."""

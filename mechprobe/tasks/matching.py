@@ -1,5 +1,6 @@
 """Finding an answer, a span or a claim in a text, whatever its case and typography."""
 
+import difflib
 import itertools
 import re
 import unicodedata
@@ -90,6 +91,25 @@ def place_of(text: str, given: str | tuple[int, int]) -> Span | None:
     if isinstance(given, str):
         return last_occurrence(text, given)
     return Span(*given) if 0 <= given[0] < given[1] <= len(text) else None
+
+
+def counterpart(text: str, other: str, span: Span) -> Span | None:
+    """The words of another version of a text that stand in the place of a span's words."""
+    ours, theirs = (list(re.finditer(rf"{WORD.pattern}|\S", version)) for version in (text, other))
+    inside = [
+        i for i, word in enumerate(ours) if word.end() > span.start and word.start() < span.stop
+    ]
+    words = ([word[0] for word in version] for version in (ours, theirs))
+    # Versions with as many words line up word by word, even where two names change places.
+    blocks = [("equal", 0, len(ours), 0, len(ours))]
+    if len(ours) != len(theirs):
+        blocks = [*difflib.SequenceMatcher(None, *words, autojunk=False).get_opcodes()]
+    found: list[int] = []
+    for _, first, stop, other_first, other_stop in blocks:
+        own = [i - first + other_first for i in inside if first <= i < stop]
+        aligned = stop - first == other_stop - other_first
+        found += own if aligned or not own else range(other_first, other_stop)
+    return Span(theirs[found[0]].start(), theirs[found[-1]].end()) if found else None
 
 
 def is_verdict(aliases: Iterable[str]) -> bool:

@@ -14,6 +14,19 @@ TARGET, SPAN, OFFSETS = "target:", "span:", "offsets:"
 SPLIT = "split:is_test"
 PROMPTS, CONFLICTS = "table of prompts", "ConflictQA file"
 
+# The options that name columns, besides those that make prompts.
+_NAMING = (
+    "label",
+    "target",
+    "answer",
+    "rival",
+    "answer_ids",
+    "rival_ids",
+    "spans",
+    "group",
+    "split",
+)
+
 _FOR_PROMPTS = 'For prompts as they are, name their column with --prompt (prompt="...").'
 _FOR_BRACES = "A brace that is no field's can be doubled: {{ and }}."
 
@@ -36,9 +49,14 @@ class ReadOptions:
     split: str | None = None
     chat: bool = False
     drop_unmatched: bool = False
+    corrupted: str | None = None
+    answer_ids: str | None = None
+    rival_ids: str | None = None
+    bos: bool = False
+    space: bool | None = None
 
     def __post_init__(self) -> None:
-        for option in ("prompt", "label", "target", "answer", "rival", "spans", "group", "split"):
+        for option in ("prompt", "corrupted", *_NAMING):
             given = getattr(self, option)
             names = given if option in ("target", "spans") else [] if given is None else [given]
             if not all(isinstance(name, str) for name in names):
@@ -47,6 +65,9 @@ class ReadOptions:
             raise MechprobeError(
                 "--label gives classes and --target gives numbers. Give one of the two."
             )
+        for role in ("answer", "rival"):
+            if getattr(self, role) and getattr(self, f"{role}_ids"):
+                raise MechprobeError(f"Give --{role} for text or --{role}-ids for ids, not both.")
         if self.prompt is not None and not self.prompt.strip():
             raise MechprobeError("--prompt is empty. Give a column, or text with {column} fields.")
 
@@ -58,12 +79,15 @@ class ReadOptions:
     def column(self, option: str) -> str:
         """The column for "label", "answer", "rival" or "group". It is empty for none."""
         given = getattr(self, option)
+        if getattr(self, f"{option}_ids", None):
+            return ""
         return option if given is None else given
 
     def layouts(self) -> list[Layout]:
         """The kinds of table that these options can read. The first that fits is meant."""
         named = (self.label, *self.target, self.answer, self.rival, *self.spans, self.group)
-        chosen = tuple(filter(None, (*named, self.split)))
+        chosen = tuple(filter(None, (*named, self.split, self.answer_ids, self.rival_ids)))
+        chosen += Pattern.parse(self.corrupted).columns if self.corrupted else ()
         if self.prompt is not None:
             advice = _FOR_BRACES if "{" in self.prompt else ""
             chosen = (*self.pattern.columns, *chosen)

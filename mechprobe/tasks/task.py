@@ -19,10 +19,11 @@ from typing import Any, Self
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.positions import Role
 from mechprobe.locations.spans import ANSWER, EVIDENCE, QUESTION, RIVAL, Span
-from mechprobe.tasks.matching import is_verdict, mentions, place_of, spans
+from mechprobe.tasks.matching import counterpart, is_verdict, mentions, place_of, spans
 from mechprobe.tasks.values import (
     as_aliases,
     as_column,
+    as_ids,
     as_list,
     as_named,
     as_span,
@@ -37,8 +38,8 @@ Spans = Mapping[str, Sequence[str | tuple[int, int]]]
 
 # The fields that may hold a list, or lists by name, with an entry per example.
 _COLUMNS = (
-    *("question", "evidence", "prompts", "input_ids", "spans", "labels", "targets"),
-    *("answers", "answer_ids", "rivals", "truths", "own_entities"),
+    *("question", "evidence", "prompts", "corrupted", "input_ids", "spans", "labels", "targets"),
+    *("answers", "answer_ids", "rivals", "rival_ids", "truths", "own_entities"),
     *("groups", "is_test", "rows", "other_columns"),
 )
 # Stored files know tasks by their digests. These fields are hashed even where they are empty, and
@@ -49,7 +50,7 @@ _HASHED_OF_IDS = ("labels", "groups")
 _CONVERTERS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("truth", "entities", "notes", "tokens", "roles"), as_texts),
     **dict.fromkeys(("answers", "rivals", "truths", "own_entities"), as_aliases),
-    **dict.fromkeys(("prompts", "is_test"), as_list),
+    **dict.fromkeys(("prompts", "corrupted", "is_test"), as_list),
     "groups": lambda groups: as_column("groups", groups),
     "rows": lambda rows: list(map(int, rows)),
     "other_columns": list,
@@ -79,8 +80,13 @@ class Task:
         targets: In place of `labels`: by name, a number per example.
         notes: What was done to the examples as they were read. Results keep these as warnings.
         is_test: A split of your own: whether each example is held out.
-        other_columns: Per example, its row's unread cells, which `write_tasks` keeps.
-        input_ids: In place of text. With `answer_ids`, `tokens` and `roles`, see `TokenTask`.
+        other_columns: Per example, its row's unread cells by name, as a metric of yours may need.
+        input_ids: In place of text. With `tokens` and `roles`, see `TokenTask`.
+        answer_ids: In place of `answers`: per example a token id, or a list of ids as aliases.
+        rival_ids: The same, in place of `rivals`.
+        corrupted: Per example, the prompt that patching pairs with its own.
+        bos: Put the tokenizer's BOS first, also where it adds none by itself.
+        space: Whether a space stands between a prompt and its answer. None leaves it to the model.
 
     Raises:
         MechprobeError: The columns differ in length, a span is not in its example, or a group
@@ -113,21 +119,22 @@ class Task:
     is_test: Sequence[bool] | None = None
     other_columns: Sequence[Mapping[str, Any]] | None = field(default=None, compare=False)
     input_ids: Sequence[Sequence[int]] = ()
-    answer_ids: Sequence[int] = ()
+    answer_ids: Sequence[Any] = ()
     tokens: Sequence[str] = ()
     roles: Sequence[Role] = ()
+    rival_ids: Sequence[Any] = ()
+    corrupted: Sequence[str] = ()
+    bos: bool = False
+    space: bool | None = None
 
     def __post_init__(self) -> None:
         self._normalise()
         self._check_lengths()
         self._share("truth", "truths")
         self._share("entities", "own_entities")
-        for example, passage in enumerate(self.prompts or self.evidence):
-            if not is_text(passage):
-                raise MechprobeError(
-                    f"{self.where(example)}: the {'prompt' if self.prompts else 'evidence'} is "
-                    f"{passage!r}. Give it text, or leave the example out."
-                )
+        self._check_texts("prompt", self.prompts or ())
+        self._check_texts("evidence", self.evidence)
+        self._check_texts("corrupted prompt", self.corrupted)
         if self.labels and self.targets:
             raise MechprobeError(f'Give the task "{self.name}" labels or targets, not both.')
         self._set(targets={name: self._numbers(name) for name in self.targets})
@@ -184,9 +191,15 @@ class Task:
 
     def answer_of(self, example: int) -> Sequence[str]:
         """The aliases of an example's answer. An id is written out."""
-        if self.answer_ids:
-            return [str(self.answer_ids[example])]
-        return self.answers[example] if self.answers else []
+        return self.answers[example] if self.answers else as_texts(self.answer_ids_of(example))
+
+    def answer_ids_of(self, example: int) -> list[int]:
+        """The tokens, any one of which is an example's answer. Empty where answers are text."""
+        return as_list(self.answer_ids[example]) if self.answer_ids else []
+
+    def rival_ids_of(self, example: int) -> list[int]:
+        """As `answer_ids_of`, for the rival."""
+        return as_list(self.rival_ids[example]) if self.rival_ids else []
 
     def parts_of(self, example: int) -> list[str]:
         """An example's own texts, in the order in which the model reads them."""
@@ -294,9 +307,30 @@ class Task:
         changes["prompts" if self.prompts else "evidence"] = passages
         return dataclasses.replace(self, **changes)
 
+    def with_corrupted_examples(self) -> Self:
+        """The clean prompts, and then the corrupted ones as examples that are otherwise the same.
+
+        A span of a corrupted prompt is the words that stand in the place of the clean one's.
+        """
+        if not self.corrupted:
+            raise MechprobeError(f'Task "{self.name}" has no corrupted prompts. Give --corrupted.')
+        clean, spans, notes = list(self.prompts or ()), {}, list(self.notes)
+        for name in self.spans:
+            places = self.locate(name)
+            moved = list(map(counterpart, clean, self.corrupted, places))
+            if lacking := [example for example, place in enumerate(moved) if place is None]:
+                where = self.where_all(lacking)
+                notes.append(f'left out the span "{name}", as corrupted prompts lack it ({where}).')
+            else:
+                spans[name] = [*places, *filter(None, moved)]
+        twice = self.select([*range(len(self))] * 2)
+        prompts = [*clean, *self.corrupted]
+        return dataclasses.replace(twice, prompts=prompts, corrupted=(), spans=spans, notes=notes)
+
     def digest(self) -> str:
         """A hash of the content, whichever file and rows it came from."""
         always = _HASHED_OF_IDS if self.input_ids else _HASHED_OF_TEXT
+        always = (*always, "space") if self.space is not None else always
         given = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.compare}
         return _hash({name: value for name, value in given.items() if value or name in always})
 
@@ -318,11 +352,16 @@ class Task:
         if not asks and (evidence or any(questions)):
             raise MechprobeError("Give a task either prompts, or a question and evidence.")
         of_text = any(own is not None for own in (self.prompts, self.answers, self.rivals))
-        of_ids = any(map(len, (self.answer_ids, self.tokens, self.roles)))
+        of_ids = any(map(len, (self.tokens, self.roles)))
         if (ids and (of_text or len(self.spans))) or (of_ids and not ids):
             raise MechprobeError("Give a task either text or ids. For ids, use mp.tasks.TokenTask.")
         if asks and not (questions and all(map(is_text, questions))):
             raise MechprobeError("A task's question is empty. Give the text to ask the model.")
+        for role in (ANSWER, RIVAL):
+            if len(getattr(self, f"{role}_ids")) and getattr(self, f"{role}s") is not None:
+                raise MechprobeError(f"Give a task's {role}s as text or as ids, not both.")
+        if len(self.corrupted) and self.prompts is None:
+            raise MechprobeError("corrupted is for a task of prompts. Name theirs with --prompt.")
         if self.chat and self.prompts is None:
             raise MechprobeError(
                 "chat is for a task of prompts. Leave it out: a question and its evidence always "
@@ -338,7 +377,10 @@ class Task:
             spans={name: list(map(as_span, own)) for name, own in as_named("spans", self.spans)},
             targets=dict(as_named("targets", self.targets)),
             input_ids=ids,
-            answer_ids=[int(token) for token in self.answer_ids],
+            answer_ids=as_ids("answer_ids", self.answer_ids),
+            rival_ids=as_ids("rival_ids", self.rival_ids),
+            bos=bool(self.bos),
+            space=None if self.space is None else bool(self.space),
         )
         for name, convert in _CONVERTERS.items():
             if (given := getattr(self, name)) is not None:
@@ -348,6 +390,7 @@ class Task:
         if not len(self):
             raise MechprobeError(f'Task "{self.name}" has no examples. Give it some.')
         optional = ["labels", "evidence"] if self.prompts or self.input_ids else ["labels"]
+        optional += ["corrupted", "rival_ids"]
         optional += [] if self.input_ids else ["input_ids", "answer_ids"]
         for name in _COLUMNS:
             value = getattr(self, name)
@@ -364,6 +407,14 @@ class Task:
                 f'Task "{self.name}" names {len(self.tokens)} tokens. '
                 "Give as many roles, and as many ids in every example."
             )
+
+    def _check_texts(self, noun: str, texts: Sequence[Any]) -> None:
+        for example, text in enumerate(texts):
+            if not is_text(text):
+                raise MechprobeError(
+                    f"{self.where(example)}: the {noun} is {text!r}. "
+                    "Give it text, or leave the example out."
+                )
 
     def _share(self, shared: str, own: str) -> None:
         """Hold a list once where all examples have the same, and else per example."""

@@ -1,5 +1,6 @@
 """What users pass as a task's columns, such as arrays and series, as plain Python values."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -28,6 +29,21 @@ def as_span(given: Any) -> str | tuple[int, int]:
 
 def as_aliases(column: Any) -> list[list[str]]:
     return [as_texts(aliases) for aliases in as_list(column)]
+
+
+def as_ids(field: str, column: Any) -> list[Any]:
+    """Per example a token id, or a list of them where it hasn't just one."""
+    lists = list(map(as_list, as_list(column)))
+    for example, ids in enumerate(lists):
+        if not all(map(is_id, ids)):
+            raise MechprobeError(
+                f"{field}[{example}] is {str(ids)[:40]}. Give token ids, which are whole numbers."
+            )
+    return [ids[0] if len(ids) == 1 else ids for ids in ([int(float(i)) for i in x] for x in lists)]
+
+
+def is_id(value: object) -> bool:
+    return re.fullmatch(r"-?[0-9]{1,10}(\.0*)?", str(value)) is not None
 
 
 def is_text(value: object) -> bool:

@@ -17,7 +17,7 @@ from mechprobe.tasks.task import Task
 _Record = dict[str, Any]
 _COLUMNS = (
     *("task", "question", "evidence", "prompt", "label", "answer", "rival", "truth", "entities"),
-    *("group", "chat", VERSION_COLUMN),
+    *("corrupted", "answer_ids", "rival_ids", "group", "chat", "bos", "space", VERSION_COLUMN),
 )
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 
@@ -104,15 +104,20 @@ def task_records(task: Task) -> Iterator[_Record]:
             "question": task.question_of(example),
             "evidence": task.evidence[example] if task.evidence else "",
             "prompt": task.prompts[example] if task.prompts else "",
+            "corrupted": task.corrupted[example] if task.corrupted else "",
             "label": task.labels[example] if task.labels else "",
             **{TARGET + name: values[example] for name, values in task.targets.items()},
             "answer": list(task.answers[example]) if task.answers else [],
             "rival": list(task.rivals[example]) if task.rivals else [],
+            "answer_ids": task.answer_ids_of(example),
+            "rival_ids": task.rival_ids_of(example),
             "truth": list(task.truth_of(example)),
             "entities": list(task.entities_of(example)),
             "group": task.groups[example] if task.groups else "",
             SPLIT: task.is_test[example] if task.is_test else "",
             "chat": task.chat or "",
+            "bos": task.bos or "",
+            "space": "" if task.space is None else task.space,
             VERSION_COLUMN: TASKS.version,
         }
         for name, spans in task.spans.items():
@@ -131,7 +136,8 @@ def _cell(column: str, value: Any) -> Any:
     """Aliases are joined by "|", unless that would read back as something else."""
     if not isinstance(value, list | dict):
         return value
-    if column not in _COLUMNS or any("|" in item or item.startswith("[") for item in value):
+    plain = (isinstance(item, str) and "|" not in item and item[:1] != "[" for item in value)
+    if column not in _COLUMNS or not all(plain):
         return _json(value)
     return "|".join(value)
 
