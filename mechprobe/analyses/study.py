@@ -4,7 +4,7 @@ import copy
 import hashlib
 import json
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self, TypeVar
 
@@ -13,12 +13,14 @@ import torch
 from mechprobe.edits.edit import Edit, apply_edits, as_edits
 from mechprobe.edits.selection import Selection
 from mechprobe.engine.executor import Executor
+from mechprobe.engine.metrics import LogProb, evaluate
 from mechprobe.engine.runtime import Runtime
 from mechprobe.locations.cells import Cells
 from mechprobe.locations.positions import Positions, format_positions, spans_in
 from mechprobe.locations.sites import site_axis, site_shape
 from mechprobe.models.devices import dtype_name
 from mechprobe.models.model import Model
+from mechprobe.prompts.answers import Answers, Ids, encode_answers
 from mechprobe.prompts.encode import encode
 from mechprobe.prompts.frame import check_template
 from mechprobe.prompts.positions import Located, default_positions, locate
@@ -76,6 +78,27 @@ class Setup:
         other.edits = tuple(edits)
         other._check_edits()
         return other
+
+    def of_task(self, task: Task) -> Self:
+        """Another task, at the same cells and under the same edits."""
+        other = copy.copy(self)
+        for name in ("located", "groups", "answers", "executor"):
+            vars(other).pop(name, None)
+        other.task, other.prompts = (
+            task,
+            encode(task, self.tokenizer, self.cfg, self.scope.template),
+        )
+        other._check_edits()
+        return other
+
+    @cached_property
+    def answers(self) -> Answers:
+        """The tokens of each example's answer and rival."""
+        return self.encode_answers()
+
+    def encode_answers(self, given: Sequence[str | int | None] | None = None) -> Answers:
+        """The task's, or an answer and a rival that are given for all its examples."""
+        return encode_answers(self.prompts, self.tokenizer, self.cfg, None, given)
 
     @cached_property
     def located(self) -> Located:
@@ -169,6 +192,17 @@ class Study(Setup):
     def executor(self) -> Executor:
         """The model with the edits bound."""
         return apply_edits(self.model, self.prompts, self.edits, self.runtime)
+
+    def encode_answers(self, given: Sequence[str | int | None] | None = None) -> Answers:
+        """The model chooses the joins, with no edits: results under any edits score one thing."""
+
+        def likelihood(examples: Sequence[int], answers: Sequence[Ids]) -> list[float]:
+            intact = apply_edits(
+                self.model, self.prompts, (), replace(self.runtime, progress=False)
+            )
+            return evaluate(intact, LogProb([(ids,) for ids in answers]), examples).tolist()
+
+        return encode_answers(self.prompts, self.tokenizer, self.cfg, likelihood, given)
 
     def once(self, name: Hashable, compute: Callable[[], _Value]) -> _Value:
         """What `compute` gave when this name was first asked for."""

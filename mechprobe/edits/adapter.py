@@ -111,7 +111,7 @@ class Adapter(PositionalEdit):
             )
 
     def bind(self, executor: Executor) -> Binding:
-        selection = Selection.of(executor.prompts, self.positions)
+        selection = Selection.of(executor.prompts, self.positions).in_prompts()
 
         def hooks(batch: Batch) -> Hooks:
             point = hook_name("resid_post", self.layer)

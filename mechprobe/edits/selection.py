@@ -27,18 +27,26 @@ class Selection:
 
     Each position is a *slot*: tokens that play one part in every example, and so share a mean or
     an eraser. With `everywhere`, the slots are the shared question's tokens, or else the last.
-    `ranges` count from each prompt's origin, as a batch's `position` does.
+    `ranges` count from each prompt's origin, as a batch's `position` does. A slot that reaches
+    its prompt's end, which is in `ends`, goes on through the batch's `opening`.
     """
 
     ranges: Int[Tensor, "example slot 2"]
     everywhere: bool
+    ends: Int[Tensor, " example"] | None = None
 
     @classmethod
     def of(cls, prompts: Prompts, positions: Positions) -> "Selection":
         """The selection of these positions, or of every token."""
         aligned = QUESTION if prompts.question else LAST
         ranges = locate(prompts, positions or aligned, editing=True).ranges
-        return cls(ranges - torch.tensor(prompts.origins)[:, None, None], positions is None)
+        origins = torch.tensor(prompts.origins)
+        ends = None if positions is None else torch.tensor(prompts.lengths) - origins
+        return cls(ranges - origins[:, None, None], positions is None, ends)
+
+    def in_prompts(self) -> "Selection":
+        """The same, but for the tokens of any opening."""
+        return Selection(self.ranges, self.everywhere)
 
     @property
     def slots(self) -> int:
@@ -49,6 +57,8 @@ class Selection:
         """Each token's slot, or `slots` if it has none. With `keys`, that of the last so many."""
         position = batch.position if keys is None else batch.key_positions(keys)
         start, stop = self.ranges[batch.examples, None].unbind(-1)
+        if batch.opening and self.ends is not None:
+            stop = stop.where(stop != self.ends[batch.examples, None, None], stop + batch.opening)
         inside = (start <= position[..., None]) & (position[..., None] < stop)
         return inside.byte().argmax(-1).where(inside.any(-1), self.slots)
 

@@ -27,7 +27,8 @@ class Batch:
     """Some examples' tokens. `mask` is false on padding.
 
     `index` counts from the prompt's first token. `position` counts from its origin, such as
-    the question's first token, so it is negative in the evidence. Both run on in a reply.
+    the question's first token, so it is negative in the evidence. Both run on in a reply. An edit
+    at a prompt's last token also covers the `opening` tokens after it, where an answer is scored.
     """
 
     examples: list[int]
@@ -35,16 +36,20 @@ class Batch:
     mask: Bool[Tensor, "batch token"]
     index: Int[Tensor, "batch token"]
     position: Int[Tensor, "batch token"]
+    opening: float = 0
 
     def columns(self, columns: slice) -> "Batch":
         """The same examples, over some of the tokens."""
-        tensors = (self.tokens, self.mask, self.index, self.position)
-        return Batch(self.examples, *(tensor[:, columns] for tensor in tensors))
+        return self._each(self.examples, lambda tensor: tensor[:, columns])
 
     def rows(self, rows: list[int]) -> "Batch":
         """Some of the examples, by their places in this batch."""
-        tensors = (self.tokens, self.mask, self.index, self.position)
-        return Batch([self.examples[row] for row in rows], *(tensor[rows] for tensor in tensors))
+        return self._each([self.examples[row] for row in rows], lambda tensor: tensor[rows])
+
+    def singly(self, chosen: Bool[Tensor, "batch token"]) -> "Batch":
+        """Each chosen token as a row of its own."""
+        examples = [self.examples[row] for row in chosen.nonzero()[:, 0].tolist()]
+        return self._each(examples, lambda tensor: tensor[chosen][:, None])
 
     @property
     def last(self) -> Bool[Tensor, "batch token"]:
@@ -55,11 +60,18 @@ class Batch:
         """The batch of `tokens`, as what follows each example's last token."""
         steps, last = torch.arange(1, tokens.shape[1] + 1), self.last
         index, position = (tensor[last][:, None] + steps for tensor in (self.index, self.position))
-        return Batch(self.examples, tokens, torch.ones_like(tokens).bool(), index, position)
+        mask = torch.ones_like(tokens).bool()
+        return Batch(self.examples, tokens, mask, index, position, self.opening)
 
     def key_positions(self, count: int) -> Int[Tensor, "batch key"]:
         """The `position` of the last `count` keys, which may reach back into a cache."""
         return self.position[:, -1:] + torch.arange(1 - count, 1)
+
+    def _each(self, examples: list[int], take: Callable[[Tensor], Tensor]) -> "Batch":
+        tokens, mask, index, position = map(
+            take, (self.tokens, self.mask, self.index, self.position)
+        )
+        return Batch(examples, tokens, mask, index, position, self.opening)
 
 
 @dataclass(frozen=True)
@@ -106,7 +118,7 @@ def make_batch(
     mask = (index >= 0) & (index < lengths)
     index = index + torch.tensor([[cached.get(i, 0)] for i in examples])
     origins = torch.tensor([[prompts.origins[i]] for i in examples])
-    return Batch(list(examples), tokens, mask, index, index - origins)
+    return Batch(list(examples), tokens, mask, index, index - origins, math.inf if appended else 0)
 
 
 def for_each_batch(

@@ -1,5 +1,6 @@
 """Greedy replies, in batches, with a cache of keys and values."""
 
+import dataclasses
 import math
 import re
 from collections.abc import Iterable
@@ -18,8 +19,13 @@ _FIRST_LINE = re.compile(r".*?[^\s:](?=[^\S\n]*\n)", re.DOTALL)
 
 
 @torch.no_grad()
-def decode(executor: Executor, examples: Iterable[int], most: int) -> dict[int, list[int]]:
-    """Each example's reply, up to `most` tokens, its end token or the end of its first line."""
+def decode(
+    executor: Executor, examples: Iterable[int], most: int, opening: int = 0
+) -> dict[int, list[int]]:
+    """Each example's reply, up to `most` tokens, its end token or the end of its first line.
+
+    `opening` counts the tokens with which all answers begin, which an edit at `last` covers.
+    """
     model = executor.model
     replies: dict[int, list[int]] = {}
 
@@ -37,6 +43,7 @@ def decode(executor: Executor, examples: Iterable[int], most: int) -> dict[int, 
 
     def work(batch: Batch, cache: Cache) -> None:
         replies.update({example: [] for example in batch.examples})
+        batch = dataclasses.replace(batch, opening=opening)
         while True:
             best = (
                 executor.logits(executor.run(batch, cache=cache), batch, batch.last).cpu().max(-1)

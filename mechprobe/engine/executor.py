@@ -62,9 +62,7 @@ class Executor:
         self, stream: Stream, batch: Batch, scored: Bool[Tensor, "batch token"]
     ) -> Float[Tensor, "scored d_vocab"]:
         """The head at the scored tokens alone, row after row, under any edits that act on it."""
-        tensors = (batch.tokens, batch.mask, batch.index, batch.position)
-        examples = [batch.examples[row] for row in scored.nonzero()[:, 0].tolist()]
-        alone = Batch(examples, *(tensor[scored][:, None] for tensor in tensors))
+        alone = batch.singly(scored)
         return self.model.logits(stream[scored.to(stream.device)][:, None], self.hooks(alone))[:, 0]
 
     def each_batch(

@@ -30,8 +30,7 @@ class Unembedding:
         """
         flat = stream.flatten(0, -2)
         owners = torch.arange(len(stream)).repeat_interleave(len(flat) // len(stream))
-        tensors = (batch.tokens, batch.mask, batch.index, batch.position)
-        last = Batch(batch.examples, *(tensor[batch.last][:, None] for tensor in tensors))
+        last = batch.singly(batch.last)
         at_once, kept = max(1, _LOGITS_AT_ONCE // self._model.cfg.d_vocab_out), []
         for rows, some in zip(owners.split(at_once), flat.split(at_once), strict=True):
             part = last.rows(rows.tolist())
@@ -47,11 +46,19 @@ class Unembedding:
         # The user's hooks may act on the head, so all of it must run.
         return self.over(stream, batch, lambda x, rows: x.gather(1, tokens[rows].to(x.device)))
 
+    def log_probabilities(
+        self, stream: Vectors, batch: Batch, tokens: Int[Tensor, "row token"]
+    ) -> Float[Tensor, "row *cell token"]:
+        """As `at`, among the whole vocabulary."""
+
+        def reduce(x: Float[Tensor, "vector d_vocab"], rows: Int[Tensor, " vector"]) -> Tensor:
+            return x.gather(1, tokens[rows].to(x.device)) - x.logsumexp(1, keepdim=True)
+
+        return self.over(stream, batch, reduce)
+
     def linearised(
-        self,
-        final: Float[Tensor, "row position d_model"],
-        direction: Float[Tensor, "row d_model"],
-    ) -> tuple[Float[Tensor, "row position d_model"], Float[Tensor, " row"]]:
+        self, final: Vectors, direction: Vectors
+    ) -> tuple[Vectors, Float[Tensor, "row *cell"]]:
         """Write `direction` · norm(x) as vector · x + constant, with the scale fixed by `final`."""
         gain, shift, centres = self._affine
         final, direction = final.to(gain), direction.to(gain)
@@ -60,7 +67,7 @@ class Unembedding:
         inverse = normed.norm(dim=-1) / (gain * centred).norm(dim=-1)
         vector = direction * gain
         vector = vector - centres * vector.mean(-1, keepdim=True)
-        return inverse.nan_to_num(0)[..., None] * vector[:, None], direction @ shift
+        return inverse.nan_to_num(0)[..., None] * vector, direction @ shift
 
     @cached_property
     def _affine(self) -> tuple[Float[Tensor, " d_model"], Float[Tensor, " d_model"], bool]:

@@ -16,11 +16,25 @@ from mechprobe.prompts.frame import (
     chat_frame,
     template_frame,
 )
-from mechprobe.prompts.tokens import Token, covering, token_texts, tokenize, tokenize_framed
+from mechprobe.prompts.tokens import (
+    Token,
+    before_answer,
+    covering,
+    token_texts,
+    tokenize,
+    tokenize_framed,
+)
 from mechprobe.tasks.task import Task, check_is_task
 
 # Enough of a prompt's end to tell how an answer is tokenised after it.
 _ENDING_LENGTH = 32
+
+
+class Ending(NamedTuple):
+    """The end of a prompt's text. `space` is true where its last space was left to the answer."""
+
+    text: str
+    space: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -41,7 +55,7 @@ class Prompts:
     question: list[str]
     roles: list[Role]
     spans: Mapping[str, list[Span | None]]
-    endings: list[str]
+    endings: list[Ending]
     template: str
 
     @property
@@ -150,7 +164,7 @@ def _encode_ids(task: Task) -> Prompts:
         question=list(task.tokens),
         roles=list(task.roles),
         spans={},
-        endings=[""] * len(task),
+        endings=[Ending("")] * len(task),
         template="",
     )
 
@@ -172,12 +186,13 @@ def _encode_text(
     spans: dict[str, list[Span | None]] = {name: [] for name in found}
     prompts = Prompts(task, [], [], [], [], [], spans, [], template)
     for example, written in enumerate(_write(task, parts, template, tokenizer, cfg)):
+        written, ending = _as_answered(written, task, example, tokenizer)
         ids = [token.id for token in written.tokens]
         origin = written.token_at(written.parts[-1].start) if template else 0
         prompts.input_ids.append(ids)
         prompts.pieces.append(token_texts(tokenizer, written.text, written.tokens))
         prompts.origins.append(origin)
-        prompts.endings.append(written.cue or written.text[-_ENDING_LENGTH:])
+        prompts.endings.append(ending)
         for name, places in found.items():
             spans[name].append((place := places[example]) and written.tokens_of(place))
         if task.shared_question and example == 0:
@@ -189,6 +204,20 @@ def _encode_text(
                 "tokenised. Put a label such as 'Question: ' before {question} in the template."
             )
     return prompts
+
+
+def _as_answered(
+    written: _Written, task: Task, example: int, tokenizer: Any
+) -> tuple[_Written, Ending]:
+    """White space at a prompt's end is tokenised together with the answer."""
+    text, tokens = written.text, written.tokens
+    if text[-1].isspace():
+        aliases = [a for own in (task.answers, task.rivals) if own for a in own[example]]
+        each = (before_answer(tokenizer, text, tokens, alias.strip()) for alias in aliases)
+        tokens = min(each, key=lambda kept: kept[-1].stop, default=tokens)
+    if text[-1] == " " and tokens != written.tokens and tokens[-1].stop < len(text):
+        return written._replace(tokens=tokens), Ending(text[-_ENDING_LENGTH:-1], space=True)
+    return written._replace(tokens=tokens), Ending(written.cue or text[-_ENDING_LENGTH:])
 
 
 def _write(

@@ -74,6 +74,16 @@ def chat_frame(speakers: Sequence[str], tokenizer: Any, model_name: str) -> Fram
     return Frame(_around(_render(speakers, marks, tokenizer), marks))
 
 
+def reply_opening(tokenizer: Any) -> tuple[str, bool]:
+    """The markup that follows a user's turn, and whether a space stands between it and a reply."""
+    try:
+        asked = _render(["user"], ["{question}"], tokenizer) if tokenizer.chat_template else ""
+        space = bool(asked) and _up_to_reply("{question}", tokenizer).endswith(" ")
+    except MechprobeError:  # Plain prompts need no template, so a broken one is no fault here.
+        return "", False
+    return asked.partition("{question}")[2], space
+
+
 def _up_to_reply(request: str, tokenizer: Any) -> str:
     """The conversation up to the assistant's first word, spaced as the model saw it in training."""
     whole = _render(["user", "assistant"], [request, _CUE_MARK], tokenizer)

@@ -1,6 +1,7 @@
 """Tokens that know which characters of a text they stand for."""
 
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -48,6 +49,16 @@ def tokenize_framed(tokenizer: Any, text: str, users_text: Sequence[Span]) -> li
             tokens = tokenize(tokenizer, text[start : tokens[-1].stop], as_text=True, start=start)
         kept += tokens
     return kept
+
+
+def before_answer(tokenizer: Any, text: str, tokens: list[Token], answer: str) -> list[Token]:
+    """A prompt's tokens as they are when an answer follows, which may take its trailing space."""
+    start = max(0, len(text.rstrip()) - 1)
+    alone, joined = (tokenize(tokenizer, text[start:] + end, start=start) for end in ("", answer))
+    inside = [token for token in joined if token.stop <= len(text)]
+    same = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, alone, inside)))
+    kept = tokens[: len(tokens) - len(alone) + same] + inside[same:]
+    return kept if same and tokens[len(kept) - len(inside) + same :] == alone[same:] else tokens
 
 
 def token_texts(tokenizer: Any, text: str, tokens: Sequence[Token]) -> list[str]:

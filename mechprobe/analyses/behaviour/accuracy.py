@@ -26,7 +26,7 @@ from mechprobe.errors import MechprobeError
 from mechprobe.locations.positions import spans_in
 from mechprobe.locations.spans import QUESTION
 from mechprobe.models.loading.load import ModelSource, load_model
-from mechprobe.prompts.answers import Contrast, alias_ids, contrast
+from mechprobe.prompts.answers import Answers, contrast
 from mechprobe.prompts.encode import Prompts, check_context, encode_closed_book
 from mechprobe.results.schema import Axis, as_column, unit_axis
 from mechprobe.tasks.task import Task
@@ -109,7 +109,9 @@ class Accuracy(Analysis):
         """The first `subset` is all the examples, and each of the others is a label."""
         task, excerpts = study.task, study.excerpts
         examples = unseen(task, study.edits) or list(range(len(task)))
-        replies = scored_replies(study.executor, examples, self.max_new_tokens, self.closed_book)
+        replies = scored_replies(
+            study.executor, study.answers, examples, self.max_new_tokens, self.closed_book
+        )
         scores, labels = Scores(replies), replies.label.to_numpy()
         table = pd.concat(
             [pd.DataFrame(scores.overall, ["(all)"]), scores.table.drop("", errors="ignore")]
@@ -130,6 +132,7 @@ class Accuracy(Analysis):
             measures=MEASURES.values(),
             closed_book=int(self.closed_book),
             table=" ".join(table),
+            join=study.answers.join,
         )
         own = replies.loc[:, "reply":].items()
         return result.assign(
@@ -139,7 +142,7 @@ class Accuracy(Analysis):
 
 def check_scorable(prompts: Prompts, cfg: Any, most: int) -> None:
     """Refuse a task with no answers, or whose prompts leave no room for `most` more tokens."""
-    if (task := prompts.task).has_text:
+    if not (task := prompts.task).answer_ids:
         if not any(task.answers or ()) and not task.truth and not any(task.truths or ()):
             raise MechprobeError(
                 f'Task "{task.name}" has no answers to look for. Add an answer column: what a '
@@ -161,20 +164,29 @@ def _check_closed_book(task: Task, edits: Sequence[Edit]) -> None:
 
 
 def scored_replies(
-    executor: Executor, examples: Sequence[int], most: int, closed_book: bool = False
+    executor: Executor,
+    answers: Answers,
+    examples: Sequence[int],
+    most: int,
+    closed_book: bool = False,
 ) -> pd.DataFrame:
     """Replies of up to `most` tokens to these examples, as `Scores.replies` holds them."""
     task, examples = executor.prompts.task, list(examples)
     rows, labels = task.rows, task.labels or [""] * len(task)
     groups = effective_groups(task)[0] or list(map(str, range(len(task))))
-    if not task.has_text:
-        scored = _score_ids(executor, task, examples)
-    elif closed_book:
+    prompt_of: Sequence[Any] = range(len(task))
+    if closed_book:
         # There is one reply to each question, so the questions are the sample.
         groups = [task.question_of(i) if not task.shared_question else "" for i in range(len(task))]
-        scored = _score_text(_without_evidence(executor, task), task, examples, most, groups)
+        executor, prompt_of = _without_evidence(executor, task), groups
+    if task.answer_ids:
+        scored = _score_ids(executor, task, examples)
     else:
-        scored = _score_text(executor, task, examples, most, range(len(task)))
+        scored = _score_text(executor, examples, most, prompt_of, len(answers.opening))
+    if any(answers.rivals):
+        scored = scored.assign(**_against_rivals(executor, answers, examples))
+    else:
+        scored = scored.drop(columns="rival")
     columns = {
         "task": task.name,
         "example": examples,
@@ -186,25 +198,34 @@ def scored_replies(
 
 
 def _score_ids(executor: Executor, task: Task, examples: list[int]) -> pd.DataFrame:
-    ids = decode(executor, examples, 1)
-    follows = [ids[i] == [task.answer_ids[i]] for i in examples]
-    return pd.DataFrame(
-        {
-            "reply": ["".join(map(str, ids[i])) for i in examples],
-            "follows": list(map(float, follows)),
-            "true": math.nan,
-            "hedges": 0,
-            "outcome": ["answer" if right else "other" for right in follows],
-        }
-    )
+    """The reply is one token."""
+    ids, rows = decode(executor, examples, 1), []
+    for i in examples:
+        follows, rival = (
+            not {*ids[i]}.isdisjoint(own(i)) for own in (task.answer_ids_of, task.rival_ids_of)
+        )
+        rows.append(
+            {
+                "reply": reply_text(executor, ids[i])
+                if task.has_text
+                else "".join(map(str, ids[i])),
+                "follows": float(follows),
+                "true": math.nan,
+                "hedges": 0,
+                "rival": float(rival),
+                "outcome": "answer" if follows else "rival" if rival else "other",
+            }
+        )
+    return pd.DataFrame(rows)
 
 
 def _score_text(
-    executor: Executor, task: Task, examples: list[int], most: int, prompt_of: Sequence[Any]
+    executor: Executor, examples: list[int], most: int, prompt_of: Sequence[Any], opening: int
 ) -> pd.DataFrame:
     """Examples with one value in `prompt_of` have the same prompt, which is answered once."""
+    task = executor.prompts.task
     asked = {prompt_of[example]: example for example in reversed(examples)}
-    ids = decode(executor, sorted(asked.values()), most)
+    ids = decode(executor, sorted(asked.values()), most, opening)
     replies = [reply_text(executor, ids[asked[prompt_of[example]]]) for example in examples]
     # The other labels' answers to the same question. Whole prompts compete only within a group.
     contest = (
@@ -215,33 +236,28 @@ def _score_text(
     offered: dict[Any, dict[str, Sequence[str]]] = defaultdict(dict)
     for same, label, aliases in zip(contest, task.labels, task.answers or (), strict=False):
         offered[same][label] = aliases
-    scored = pd.DataFrame(
+    return pd.DataFrame(
         {"reply": reply} | judge(task, example, reply, offered[contest[example]].values())
         for example, reply in zip(examples, replies, strict=True)
     )
-    if not any(task.rivals or ()):
-        return scored.drop(columns="rival")
-    contrasts = _contrasts(executor, task, examples)
-    found = evaluate(executor, LogitDiff(list(contrasts.values())), contrasts).tolist()
-    logit_diff = pd.Series(found, list(contrasts), float).reindex(examples).reset_index(drop=True)
-    beats = (logit_diff > 0).astype(float).where(logit_diff.notna())
-    return scored.assign(beats_rival=beats, logit_diff=logit_diff)
 
 
-def _contrasts(executor: Executor, task: Task, examples: list[int]) -> dict[int, Contrast]:
-    prompts, model = executor.prompts, executor.model
-    answers, rivals = (
-        alias_ids(prompts, column, model.tokenizer, model.cfg)
-        for column in (task.answers, task.rivals)
-    )
-    found = {i: contrast(answers[i], rivals[i]) for i in examples if answers[i] and rivals[i]}
+def _against_rivals(
+    executor: Executor, answers: Answers, examples: list[int]
+) -> dict[str, pd.Series]:
+    task, own, rivals = executor.prompts.task, answers.own, answers.rivals
+    found = {i: contrast(own[i], rivals[i]) for i in examples if own[i] and rivals[i]}
     if tied := [example for example, parting in found.items() if parting is None]:
         logging.getLogger(__name__).warning(
             "%s: the answer equals its rival or one starts the other, so no token tells them "
             "apart. These have no logit difference.",
             task.where_all(tied),
         )
-    return {example: parting for example, parting in found.items() if parting is not None}
+    kept = {example: parting for example, parting in found.items() if parting is not None}
+    scores = evaluate(executor, LogitDiff(list(kept.values())), list(kept)).tolist()
+    logit_diff = pd.Series(scores, list(kept), float).reindex(examples).reset_index(drop=True)
+    beats = (logit_diff > 0).astype(float).where(logit_diff.notna())
+    return {"beats_rival": beats, "logit_diff": logit_diff}
 
 
 def _without_evidence(executor: Executor, task: Task) -> Executor:

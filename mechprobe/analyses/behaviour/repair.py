@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from mechprobe.analyses.behaviour.accuracy import DEFAULT_NEW_TOKENS, check_scorable, scored_replies
+from mechprobe.analyses.scoring import check_answered
+from mechprobe.analyses.study import Scope, Study
 from mechprobe.arguments import as_indices
 from mechprobe.edits.adapter import Adapter, initial_weights
 from mechprobe.edits.edit import Edit, apply_edits, as_edits, unseen
@@ -23,8 +25,6 @@ from mechprobe.locations.positions import PositionsLike
 from mechprobe.models.loading.load import ModelSource, load_model
 from mechprobe.probes import splits
 from mechprobe.progress import progress_bar
-from mechprobe.prompts.answers import answer_ids
-from mechprobe.prompts.encode import encode
 from mechprobe.tasks.task import Task
 from mechprobe.tasks.twins import effective_groups
 
@@ -87,9 +87,11 @@ def fit_adapter(
     """
     model = load_model(model)
     edits = as_edits(edits, model.cfg)
-    prompts = encode(task, model.tokenizer, model.cfg, template)
+    study = Study(model, task, (), Scope(template=template), Runtime())
+    prompts = study.prompts
     check_scorable(prompts, model.cfg, DEFAULT_NEW_TOKENS)
-    answers = answer_ids(prompts, model.tokenizer, model.cfg)
+    check_answered(study, range(len(task)), study.answers.own)
+    answers = [list(aliases[0]) for aliases in study.answers.own]
     memorised = not task.has_text
     if not memorised and model.tokenizer.eos_token_id is not None:
         # Or a reply would run on, until it had named every answer.
@@ -124,8 +126,9 @@ def fit_adapter(
     order = splits.generator(seed, "adapter order").permutation(train).tolist()
     groups = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
     _train(adapter, executor, answers, groups, steps, learning_rate)
+    right = "follows * (1 - hedges)"
     before, after = (
-        float(scored_replies(under, test, DEFAULT_NEW_TOKENS).eval("follows * (1 - hedges)").mean())
+        float(scored_replies(under, study.answers, test, DEFAULT_NEW_TOKENS).eval(right).mean())
         for under in (executor, executor.under(adapter.bind(executor), adapter.shareable(prompts)))
     )
     training = {
@@ -168,7 +171,7 @@ def _train(
     """Train the adapter's weights in place, on each group of examples in turn."""
     model, weights = executor.model, list(adapter.weights.values())
     lessons = [_lessons(executor, adapter.layer, answers, group) for group in groups[:steps]]
-    selection = Selection.of(executor.prompts, adapter.positions)
+    selection = Selection.of(executor.prompts, adapter.positions).in_prompts()
     optimiser = torch.optim.Adam([weight.requires_grad_() for weight in weights], learning_rate)
     with progress_bar("Training the adapter", steps, executor.batching.progress) as advance:
         for step in range(steps):

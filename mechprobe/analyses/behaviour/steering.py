@@ -3,26 +3,35 @@
 import dataclasses
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 import xarray as xr
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
 from mechprobe.analyses.analysis import Analysis, Cost
+from mechprobe.analyses.scoring import (
+    MetricLike,
+    change_in,
+    check_metric,
+    make_metric,
+    needs_answers,
+    opening_notes,
+)
 from mechprobe.analyses.study import Edits, Setup, Study
 from mechprobe.arguments import as_indices
 from mechprobe.edits.steer import Steer, as_strength
 from mechprobe.engine.batches import make_batch
 from mechprobe.engine.executor import Executor
-from mechprobe.engine.metrics import LogitDiff, last_tokens
+from mechprobe.engine.metrics import Divergence, Metric, last_tokens
 from mechprobe.engine.unembedding import Unembedding
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.positions import Positions, format_positions
 from mechprobe.models.loading.load import ModelSource
-from mechprobe.prompts.answers import Contrast, alias_ids, answer_ids, contrast
+from mechprobe.prompts.answers import Answers, Ids
 from mechprobe.results.measures import Measure
 from mechprobe.results.schema import Axis
 from mechprobe.stats.intervals import interval
@@ -32,7 +41,6 @@ from mechprobe.tasks.task import Task
 LogProbabilities = Float[Tensor, "batch d_vocab"]
 
 _STRENGTHS = (-2, -1, -0.5, 0, 0.5, 1, 2)
-_CHANGE = Measure("logit_diff", "nats", "Change in logit difference", two_sided=True)
 _DAMAGE = (
     Measure("kl", "nats", "Damage to other tokens", subtracts=True),
     Measure("unrelated_kl", "nats", "Damage on unrelated prompts", subtracts=True),
@@ -47,6 +55,7 @@ def dose_response(
     *,
     answer: str | int | None = None,
     rival: str | int | None = None,
+    metric: MetricLike = None,
     random: int = 5,
     unrelated: Task | None = None,
     edits: Edits = (),
@@ -56,12 +65,13 @@ def dose_response(
     batch_size: int | None = None,
     progress: bool = False,
 ) -> xr.Dataset:
-    """Measure how steering at each strength changes the logit difference, and what it damages.
+    """Measure how steering at each strength changes a metric of the answer, and what it damages.
 
     Args:
         steer: The edit to try. Each of `strengths` multiplies what it adds.
         answer: With `rival`, the two answers to weigh after every prompt, as text or as a token's
             id. The default is each example's own.
+        metric: As in `patch`. `kl` is measured from the prediction with no steering.
         random: How many random vectors of the same norm to try beside it.
         unrelated: Prompts that steering should leave alone.
         edits: Applied first, with and without steering. `template`, `drop_unmatched` and
@@ -69,8 +79,9 @@ def dose_response(
         seed: Fixes the random vectors.
 
     Returns:
-        By `strength`: `logit_diff`, the mean change in the answer's logit less the rival's, with
-        `low` and `high`; and `kl`, the divergence KL(intact, steered) of the next token, in which
+        By `strength`: the metric's mean change under its own name, such as `logit_diff`, with
+        `low` and `high`; and under any other metric `kl`,
+        the divergence KL(intact, steered) of the next token, in which
         the two answers count as one outcome. With `unrelated`, `unrelated_kl` is that of their next
         token. All are in nats. Each divergence has a `_low` and a `_high`, and each measure has a
         `random_` twin, by `random` vector. `pointwise` holds each example's change.
@@ -89,6 +100,7 @@ def dose_response(
         strengths=strengths,
         answer=answer,
         rival=rival,
+        metric=metric,
         random=random,
         unrelated=unrelated,
         template=template,
@@ -106,6 +118,7 @@ class DoseResponse(Analysis):
     strengths: Any = _STRENGTHS
     answer: str | int | None = None
     rival: str | int | None = None
+    metric: MetricLike = None
     random: int = 5
     unrelated: Task | None = None
 
@@ -115,6 +128,7 @@ class DoseResponse(Analysis):
         super().__post_init__()
         if not isinstance(self.steer, Steer):
             raise MechprobeError(f"steer can't be a {type(self.steer).__name__}. Give a Steer.")
+        check_metric(self.metric)
         listed = self.strengths if isinstance(self.strengths, Iterable) else [self.strengths]
         vars(self).update(strengths=sorted({as_strength(level) for level in listed}))
         if not any(self.strengths):
@@ -133,14 +147,14 @@ class DoseResponse(Analysis):
 
     def check(self, setup: Setup) -> None:
         self.steer.check_prompts(setup.prompts)
-        _contrasts(setup, self.answer, self.rival)
+        self._weighed(setup)
 
     def cost(self, setup: Setup) -> Cost:
         once = super().cost(setup)
         return once._replace(tokens=once.tokens * len(self.strengths) * (1 + self.random))
 
     def run(self, study: Study) -> xr.Dataset:
-        steer, contrasts = self.steer, _contrasts(study, self.answer, self.rival)
+        steer, (answers, metric) = self.steer, self._weighed(study)
         doses = [
             Steer(
                 steer.site, steer.layers, v, positions=steer.positions, strength=steer.strength * s
@@ -149,37 +163,53 @@ class DoseResponse(Analysis):
             for s in self.strengths
         ]
         by_vector = (1 + self.random, -1)
-        change, kl = _steered(study, doses, LogitDiff(contrasts)).unflatten(1, by_vector).unbind(-1)
-        damage = {"kl": (kl, study.groups)}
+        change, kl = _steered(study, doses, metric).unflatten(1, by_vector).unbind(-1)
+        score = change_in(metric)
+        damage = {} if score.name == "kl" else {"kl": (kl, study.groups)}
         if self.unrelated is not None:
             scope = dataclasses.replace(self, template=None)
             aside = Study(study.model, self.unrelated, study.edits, scope, study.runtime)
             steer.check_prompts(aside.prompts)
-            kl = _steered(aside, doses, None).unflatten(1, by_vector)[..., 1]
+            kl = _steered(aside, doses, Divergence([()] * len(aside.task))).unflatten(1, by_vector)[
+                ..., 1
+            ]
             damage["unrelated_kl"] = kl, aside.groups
 
-        values, random = {}, {_CHANGE.name: change[:, 1:].mean(0)}
+        values, random = {}, {score.name: change[:, 1:].mean(0)}
         for name, (scores, groups) in damage.items():
             mean, low, high = interval(scores, groups)
             values |= {name: mean[0], f"{name}_low": low[0].clamp(min=0), f"{name}_high": high[0]}
             random[name] = mean[1:]
         result = self.result(
             study,
-            _CHANGE,
+            score,
             change[:, 0],
             [Axis("strength", self.strengths)],
             values=values,
-            measures=_DAMAGE,
+            measures=[measure for measure in _DAMAGE if measure.name in damage],
             steer=steer.describe()["name"],
             positions=format_positions(steer.positions),
             norm=float(steer.vector.norm()) * abs(steer.strength),
             answer="" if self.answer is None else str(self.answer),
             rival="" if self.rival is None else str(self.rival),
-            notes=_cancelling(contrasts),
+            join=answers.join,
+            notes=[*answers.notes, *opening_notes(metric, "examples"), *_cancelling(answers)],
         )
         dims = ("random", "strength")
         result = result.assign({f"random_{name}": (dims, v.numpy()) for name, v in random.items()})
         return result.assign_coords(random=range(self.random))
+
+    def _weighed(self, setup: Setup) -> tuple[Answers, Metric]:
+        """The answers that steering is measured by, and their metric."""
+        given = [_checked(option, getattr(self, option), setup) for option in ("answer", "rival")]
+        answers = setup.answers if given == [None, None] else setup.encode_answers(given)
+        if needs_answers(self.metric) and not any(answers.own):
+            raise MechprobeError(
+                'Steering is measured by an answer. Give one, as in answer="true", rival="false", '
+                f'or read "{setup.task.name}" with an answer and a rival for each example.'
+            )
+        examples = range(len(setup.task))
+        return answers, make_metric(self.metric, setup, examples, answers.own, answers.rivals)
 
 
 def _random_like(
@@ -193,37 +223,17 @@ def _random_like(
     return (drawn * vector.norm() / drawn.norm(dim=1, keepdim=True)).float()
 
 
-def _contrasts(study: Setup, answer: str | int | None, rival: str | int | None) -> list[Contrast]:
-    """Where each example's answer and rival part."""
-    task, using = study.task, (study.tokenizer, study.cfg)
-
-    def ids(option: str, given: str | int) -> list[list[int]]:
-        if isinstance(given, str) and study.prompts.endings and study.tokenizer is not None:
-            return alias_ids(study.prompts, [[given]] * len(task), *using)
-        (token,) = as_indices(option, [given])  # type: ignore[list-item]
-        if not 0 <= token < study.cfg.d_vocab:
-            raise MechprobeError(f"{option} can't be {token}. Give text, or a token's id.")
-        return [[token]] * len(task)
-
-    rivals = task.rivals
-    if (answer is None) != (rival is None) or (rival is None and not rivals):
-        raise MechprobeError(
-            'Steering is measured between two answers. Give both, as in answer="true", '
-            f'rival="false", or read "{task.name}" with an answer and a rival for each example.'
-        )
-    firsts = answer_ids(study.prompts, *using) if answer is None else ids("answer", answer)
-    seconds = alias_ids(study.prompts, rivals, *using) if rival is None else ids("rival", rival)
-    found = list(map(contrast, firsts, seconds))
-    if None in found:
-        raise MechprobeError(
-            f"{task.where(found.index(None))}: the answer or its rival is missing, or one is the "
-            "start of the other. Give two that differ at some token."
-        )
-    return [each for each in found if each is not None]
+def _checked(option: str, given: str | int | None, setup: Setup) -> str | int | None:
+    if given is None or (isinstance(given, str) and setup.task.has_text):
+        return given
+    (token,) = as_indices(option, [given])  # type: ignore[list-item]
+    if not 0 <= token < setup.cfg.d_vocab:
+        raise MechprobeError(f"{option} can't be {token}. Give text, or a token's id.")
+    return token
 
 
-def _cancelling(contrasts: Sequence[Contrast]) -> list[str]:
-    pairs = {(each.first, each.second) for each in contrasts}
+def _cancelling(answers: Answers) -> list[str]:
+    pairs = {(own, rival) for own, rival in zip(answers.own, answers.rivals, strict=True) if rival}
     if not any(pair[::-1] in pairs for pair in pairs):
         return []
     return [
@@ -234,35 +244,47 @@ def _cancelling(contrasts: Sequence[Contrast]) -> list[str]:
 
 @torch.no_grad()
 def _steered(
-    study: Study, doses: Sequence[Steer], metric: LogitDiff | None
+    study: Study, doses: Sequence[Steer], metric: Metric
 ) -> Float[Tensor, "example dose 2"]:
-    """Each dose's change in the metric, if there is one, and the divergence of its next token."""
+    """Each dose's change in the metric, and the divergence of the first token that it scores."""
     intact, head = study.executor, Unembedding(study.executor)
     steered = [intact.under(dose.bind(intact)) if dose.strength else None for dose in doses]
     # The layers before the first that is steered run once for all doses.
     first = min(doses[0].layers or [0]) * (study.cfg.positional_embedding_type != "shortformer")
-    stacked = torch.zeros(len(study.task), len(doses), 2, dtype=torch.float64)
-    appended = dict(enumerate(metric.appended)) if metric else {}
+    before = torch.zeros(len(metric.rows))
+    changes, damage = torch.zeros(2, len(metric.rows), len(doses), dtype=torch.float64)
 
-    def work(examples: list[int]) -> None:
-        batch, rows = make_batch(study.prompts, examples, appended=appended), torch.tensor(examples)
+    def work(run_of: dict[int, int], examples: list[int]) -> None:
+        runs = torch.tensor([run_of[example] for example in examples])
+        appended = {example: metric.appended[run_of[example]] for example in examples}
+        batch = make_batch(study.prompts, examples, appended=appended)
         entering = (first, intact.run(batch, stop=first)) if first else None
+        places = [[len(study.prompts.input_ids[i]) + len(metric.shared[i]) - 1] for i in examples]
 
-        def predict(executor: Executor) -> tuple[Tensor | int, LogProbabilities]:
+        def predict(executor: Executor) -> tuple[Tensor, LogProbabilities]:
             stream = executor.run(batch, entering=entering)
-            log_p = executor.logits(stream, batch, batch.last).cpu().double().log_softmax(-1)
-            if metric is None:
-                return 0, log_p
-            score = metric(head, last_tokens(stream, batch, metric.width), batch, rows)
-            return score, _merged(log_p, metric.tokens[rows])
+            logits = executor.logits(stream, batch, batch.index == torch.tensor(places))
+            ends = last_tokens(stream, batch, metric.width)
+            if executor is intact:
+                metric.refer(runs, ends)
+            log_p = _merged(
+                logits.cpu().double().log_softmax(-1), [metric.weighed[i] for i in examples]
+            )
+            return metric(head, ends, batch, runs), log_p
 
-        before, usual = predict(intact)
+        before[runs], usual = predict(intact)
         for dose, executor in enumerate(steered):
-            after, log_p = predict(executor) if executor else (before, usual)
-            stacked[rows, dose, 0] = torch.as_tensor(after - before).double()
-            stacked[rows, dose, 1] = (usual.exp() * (usual - log_p)).sum(1).clamp(min=0)
+            after, log_p = predict(executor) if executor else (before[runs], usual)
+            changes[runs, dose] = (after - before[runs]).double()
+            damage[runs, dose] = (usual.exp() * (usual - log_p)).sum(1).clamp(min=0)
 
-    intact.each_batch("Steering", work, appended=appended)
+    for run_of in metric.rounds(range(len(study.task))):
+        appended = {example: metric.appended[run] for example, run in run_of.items()}
+        intact.each_batch("Steering", partial(work, run_of), run_of, appended=appended)
+    firsts = torch.searchsorted(metric.rows, torch.arange(len(study.task)))
+    stacked = torch.stack(
+        [metric.change(before, changes, torch.arange(len(before))), damage[firsts]], -1
+    )
     for example, dose, _ in (~stacked.isfinite()).nonzero()[:1].tolist():
         raise MechprobeError(
             f"{study.task.where(example)}: the logits are not finite at a strength of "
@@ -271,7 +293,9 @@ def _steered(
     return stacked
 
 
-def _merged(log_p: LogProbabilities, pair: Int[Tensor, "batch 2"]) -> LogProbabilities:
-    """The two tokens share their probability evenly, so that a move between them costs nothing."""
-    half = log_p.gather(1, pair).logsumexp(1, keepdim=True) - np.log(2)
-    return log_p.scatter(1, pair, half.expand_as(pair))
+def _merged(log_p: LogProbabilities, weighed: Sequence[Ids]) -> LogProbabilities:
+    """A row's weighed tokens share their probability evenly, so a move among them costs nothing."""
+    for row, tokens in zip(log_p, map(list, weighed), strict=True):
+        if tokens:
+            row[tokens] = row[tokens].logsumexp(0) - np.log(len(tokens))
+    return log_p

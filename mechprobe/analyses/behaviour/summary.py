@@ -103,7 +103,8 @@ class DoseSummary(Summary):
         result, best, question = self.result, self.opening_cell, "Does steering move the answer?"
         at, metric = result.sel(best.where), self.score.title.removeprefix("Change in ")
         text = f"At {best}, the {metric} moves by {estimate(result, best)}."
-        details = [f"The other tokens' divergence there is {float(at.kl):.2g} nats."]
+        damage = f"The other tokens' divergence there is {float(at.kl):.2g} nats."
+        details = [] if self.score.name == "kl" else [damage]
         verdict = YES
         if result.sizes["random"]:
             random = float(abs(at[f"random_{self.score.name}"]).max())
@@ -119,22 +120,23 @@ class DoseSummary(Summary):
     def figures(self) -> dict[str, Maps | Charts]:
         result, about = self.result, self.result.attrs
         x, x_label = result.strength.values, f"Strength (1 is a norm of {about['norm']:.3g})"
-        charts = []
-        for name, title in ({self.score.name: "Effect on the answer"} | _DOSE_PANELS).items():
+        charts, effect = [], {self.score.name: "Effect on the answer"}
+        for name, title in (effect | _DOSE_PANELS | effect).items():
             if name in result:
                 series = [series_of(result, name, "the steering vector", PALETTE[0])]
                 series += [
                     Series("random, of equal norm", "#a0a0a0", x, values, faint=True)
                     for values in result[f"random_{name}"].values
                 ]
-                label = "KL divergence (nats)" if name in _DOSE_PANELS else self.score.label
+                label = self.score.label if name in effect else "KL divergence (nats)"
                 charts.append(Chart(title, x_label, label, series, scale="linear"))
-        weighed = "the answer less its rival's"
-        if about["answer"] and about["rival"]:
-            weighed = f'"{about["answer"]}" less that of "{about["rival"]}"'
+        weighed = " against ".join(
+            f'"{about[side]}"' for side in ("answer", "rival") if about[side]
+        )
         note = (
-            f"The logit of {weighed}, against the model with no steering. Damage to other tokens "
-            "counts those two as one outcome. Bands are 95% intervals, each for its own strength."
+            f"The change from the model with no steering, for {weighed or 'the answers of the task'}. "
+            "Damage to other tokens counts the answer and its rival as one outcome. Bands are 95% "
+            "intervals, each for its own strength."
         )
         return {
             "doses": Charts("By strength", " ".join([note, *attribute(result, "notes")]), charts)

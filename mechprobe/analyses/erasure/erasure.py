@@ -15,6 +15,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechprobe.analyses.analysis import Analysis
+from mechprobe.analyses.scoring import check_answered
 from mechprobe.analyses.study import Edits, Setup, Study
 from mechprobe.edits.edit import held_out
 from mechprobe.edits.erase import Erase
@@ -29,8 +30,7 @@ from mechprobe.models.backend import Hooks
 from mechprobe.models.cache import Cache
 from mechprobe.models.loading.load import ModelSource
 from mechprobe.probes.estimate import v_information
-from mechprobe.prompts.answers import answer_ids
-from mechprobe.prompts.encode import Prompts
+from mechprobe.prompts.answers import Aliases, Ids, shared_opening
 from mechprobe.prompts.positions import locate
 from mechprobe.results.measures import Measure
 from mechprobe.results.schema import Axis, label_bits
@@ -39,7 +39,6 @@ from mechprobe.tasks.task import Task
 
 _DEFAULT_LAYERS = 6
 
-_Answer = tuple[int, ...]
 
 USED = Measure("used", "", "Fall in log2-probability, beyond the placebo's")
 _MEASURES = (
@@ -102,7 +101,7 @@ class Erasure(Analysis):
 
     def check(self, setup: Setup) -> None:
         self.erase.check_prompts(setup.prompts)
-        rival_answers(setup.prompts, setup.tokenizer, setup.cfg)
+        rival_answers(setup)
 
     def run(self, study: Study) -> xr.Dataset:
         task, erase, depth = study.task, self.erase, study.cfg.n_layers
@@ -111,7 +110,7 @@ class Erasure(Analysis):
             list(erase.layers or dict.fromkeys(spread)),
             held_out(task, [*study.edits, erase]),
         )
-        log2, states = _erased(study.executor, erase, layers, test, self.seed)
+        log2, states = _erased(study, erase, layers, test, self.seed)
         intact, erased, placebo = log2.unbind(1)
         used = torch.full((len(task), len(layers)), torch.nan, dtype=torch.float64)
         used[test] = placebo - erased
@@ -141,43 +140,45 @@ class Erasure(Analysis):
         )
 
 
-def rival_answers(prompts: Prompts, tokenizer: Any, cfg: Any) -> tuple[list[_Answer], list[int]]:
+def rival_answers(setup: Setup) -> tuple[list[Aliases], list[int]]:
     """The labels' distinct answers, and which of them is right for each example."""
-    task, answers = prompts.task, [tuple(ids) for ids in answer_ids(prompts, tokenizer, cfg)]
-    by_label: dict[str, _Answer] = {}
+    task, answers = setup.task, setup.answers.own
+    check_answered(setup, range(len(task)), answers)
+    by_label: dict[str, Aliases] = {}
     for example, (label, answer) in enumerate(zip(task.labels, answers, strict=True)):
-        if by_label.setdefault(label, answer) != answer:
+        if by_label.setdefault(label, answer)[0] not in answer:
             raise MechprobeError(
                 f'{task.where(example)}: the label "{label}" has another answer in an earlier '
                 "example. Erasure weighs the labels' answers against each other: give each one."
             )
-    rivals = list(dict.fromkeys(answers))
+    rivals = list(dict.fromkeys(by_label.values()))
     if len(rivals) < 2:
         raise MechprobeError(
             f'Every label of "{task.name}" has the same answer, so erasing the label can\'t change '
             "which is right. Give the labels different answers, or leave erasure out."
         )
-    for short, long in itertools.permutations(rivals, 2):
+    for short, long in itertools.permutations([aliases[0] for aliases in rivals], 2):
         if long[: len(short)] == short:
-            texts = (repr(tokenizer.decode(answer).strip()) for answer in (short, long))
+            texts = (repr(setup.tokenizer.decode(answer).strip()) for answer in (short, long))
             raise MechprobeError(
                 f'In "{task.name}", the answer {" is the start of ".join(texts)}, so it is always '
                 "the likelier. Put another alias first, or end each answer with a full stop."
             )
-    return rivals, [rivals.index(answer) for answer in answers]
+    return rivals, [rivals.index(by_label[label]) for label in task.labels]
 
 
 @torch.no_grad()
 def _erased(
-    executor: Executor, erase: Erase, layers: list[int], test: list[int], seed: int
+    study: Study, erase: Erase, layers: list[int], test: list[int], seed: int
 ) -> tuple[Float[Tensor, "example 3 layer"], Float[Tensor, "example 2 layer d_model"]]:
     """What erasing each of these layers does to the `test` examples.
 
     It gives the right answer's log2-probability when intact, erased and under the placebo; and the
     last token's activation before and after erasure.
     """
-    task, depth = executor.prompts.task, executor.model.cfg.n_layers
-    rivals, right = rival_answers(executor.prompts, executor.model.tokenizer, executor.model.cfg)
+    executor, task, depth = study.executor, study.task, study.cfg.n_layers
+    answers, right = rival_answers(study)
+    rivals = [alias for aliases in answers for alias in aliases]
     chains = [range(layer, depth if erase.onward else layer + 1) for layer in layers]
     fitted = fit_erasers(
         executor, erase.site, chains, erase.positions, sorted(erase.fitted_on(task))
@@ -189,9 +190,9 @@ def _erased(
     states = torch.zeros(len(task), 2, len(layers), executor.model.cfg.d_model)
 
     def work(examples: list[int]) -> None:
-        trial = _Trial(
-            executor, erase, make_batch(executor.prompts, examples, left=True), rivals, layers
-        )
+        batch = make_batch(executor.prompts, examples, left=True)
+        batch = dataclasses.replace(batch, opening=len(shared_opening(rivals)))
+        trial = _Trial(executor, erase, batch, rivals, layers)
         scores[examples, 0] = trial.run(None, 0)[:, None]
         states[examples, 0] = torch.stack([trial.last_token[layer] for layer in layers], 1)
         for n, layer in enumerate(layers):
@@ -203,6 +204,8 @@ def _erased(
     executor.each_batch("Erasing", work, test, scale=2)
     if not scores.isfinite().all():
         raise MechprobeError("Under erasure the logits are not finite. Set a wider dtype.")
+    by_answer = scores.split(list(map(len, answers)), -1)
+    scores = torch.stack([aliases.logsumexp(-1) for aliases in by_answer], -1)
     log2 = scores.log_softmax(-1)[test, ..., [right[example] for example in test]] / math.log(2)
     return log2, states[test]
 
@@ -247,7 +250,7 @@ class _Trial:
         executor: Executor,
         erase: Erase,
         batch: Batch,
-        rivals: list[_Answer],
+        rivals: list[Ids],
         layers: list[int],
     ) -> None:
         self.executor, self.site, self.rivals, self.layers = executor, erase.site, rivals, layers
@@ -255,7 +258,7 @@ class _Trial:
         if cut := split_point(executor, Selection.of(executor.prompts, erase.positions), batch):
             executor.run(batch.columns(slice(cut)), cache=self.cache)
         self.prompt = batch.columns(slice(cut, None))
-        self.entering: dict[tuple[_Answer, int], Stream] = {}
+        self.entering: dict[tuple[Ids, int], Stream] = {}
         self.last_token: dict[int, Float[Tensor, "batch d_model"]] = {}
 
     def run(self, binding: Binding | None, start: int) -> Float[Tensor, "batch rival"]:
@@ -265,10 +268,10 @@ class _Trial:
         def keep_last(layer: int, x: Stream, hook: Any) -> None:
             self.last_token[layer] = x[:, -1].to("cpu", torch.float32, copy=True)
 
-        def keep_entering(key: tuple[_Answer, int], x: Stream, hook: Any) -> None:
+        def keep_entering(key: tuple[Ids, int], x: Stream, hook: Any) -> None:
             self.entering[key] = x.clone()
 
-        def forward(part: _Answer, batch: Batch, cache: Cache, watchers: Hooks = ()) -> Stream:
+        def forward(part: Ids, batch: Batch, cache: Cache, watchers: Hooks = ()) -> Stream:
             if binding is None:
                 watchers = [*watchers] + [
                     (hook_name("resid_post", layer - 1), partial(keep_entering, (part, layer)))

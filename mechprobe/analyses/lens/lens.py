@@ -2,23 +2,25 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import torch
 import xarray as xr
+from torch import Tensor
 
 from mechprobe.analyses.analysis import Analysis
 from mechprobe.analyses.attention import with_patterns
-from mechprobe.analyses.lens.reading import LensReading, Wanted
-from mechprobe.analyses.patching.pairs import never_part
+from mechprobe.analyses.lens.reading import LensReading
+from mechprobe.analyses.scoring import make_metric, opening_notes
 from mechprobe.analyses.study import Edits, Setup, Study
-from mechprobe.engine.metrics import LogitDiff
+from mechprobe.engine.metrics import LogitDiff, LogProb
 from mechprobe.engine.runtime import DEFAULT_MEMORY_GB
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.positions import LAST, PositionsLike
 from mechprobe.locations.sites import STREAM
 from mechprobe.models.loading.load import ModelSource
-from mechprobe.prompts.answers import alias_ids, answer_ids, contrast
+from mechprobe.prompts.answers import Contrast, Ids
 from mechprobe.results.measures import Measure
 from mechprobe.tasks.task import Task
 
@@ -35,14 +37,16 @@ LOG_PROB = Measure(
     "nats",
     "Log-probability of the answer",
     maximum=0,
-    definition="The log-probability of the answer's first token, if the model stopped there.",
+    definition="The log-probability of the whole answer, if the model stopped at that layer. "
+    "Before the prompt's last token, it is that of the answer's first token.",
 )
 LOGIT = Measure(
     "logit",
     "nats",
     "Direct contribution to the answer",
     two_sided=True,
-    definition="What a component adds directly to the answer's logit, less the mean of all logits.",
+    definition="What a component adds directly to the logits of the answer's tokens, less the "
+    "mean of all logits.",
 )
 
 
@@ -102,64 +106,71 @@ class Lens(Analysis):
 
     def check(self, setup: Setup) -> None:
         super().check(setup)
-        _wanted(setup)
+        _metric(setup)
 
     def run(self, study: Study) -> xr.Dataset:
-        wanted = _wanted(study)
-        read = LensReading(study, wanted)
-        score = LOGIT_DIFF if wanted.metric else LOG_PROB if read.ranks is not None else LOGIT
-        result = self.result(study, score, read.scores, notes=_notes(study, wanted, read))
+        metric, ends = _metric(study), torch.tensor(study.prompts.lengths)[:, None]
+        # Appended tokens follow the last token alone. Elsewhere, one token stands for an answer.
+        whole = (study.located.ranges[..., 0] == ends - 1).all(0) | (not any(metric.appended))
+        parts = [(metric, whole), (_single_tokens(metric, study), ~whole)]
+        reads = [LensReading(study, m, at.nonzero()[:, 0].tolist()) for m, at in parts if at.any()]
+        order = (~whole).int().argsort(stable=True).argsort()
+
+        def joined(name: str, dim: int) -> Tensor:
+            found = [getattr(read, name) for read in reads]
+            return torch.cat(found, dim).index_select(dim, order) if found[1:] else found[0]
+
+        scores, ranked = joined("scores", 3), reads[0].ranks is not None
+        score = LOG_PROB if ranked else LOGIT if isinstance(metric, LogProb) else LOGIT_DIFF
+        notes = _notes(study, metric, scores)
+        result = self.result(study, score, scores, notes=notes, join=study.answers.join)
         by_position = ("example", "position")
-        result["total"] = by_position, read.total.double().numpy()
-        if read.ranks is None:
-            result["embedding"] = by_position, read.embedding.double().numpy()
-            result["bias"] = "example", read.bias.double().numpy()
-        else:
+        result["total"] = by_position, joined("total", 1).double().numpy()
+        if ranked:
+            ranks = joined("ranks", 3)
             result["p_value"] = result.p_value * np.nan  # Zero is no chance level here.
-            result["rank"] = result.low.dims, np.median(read.ranks.double().numpy(), 0)
-            result["pointwise_rank"] = result.pointwise.dims, read.ranks.int().numpy()
+            result["rank"] = result.low.dims, np.median(ranks.double().numpy(), 0)
+            result["pointwise_rank"] = result.pointwise.dims, ranks.int().numpy()
+        else:
+            result["embedding"] = by_position, joined("embedding", 1).double().numpy()
+            bias = joined("bias", 1).double().numpy()
+            varies = not np.allclose(bias, bias[:, :1], atol=1e-6)
+            result["bias"] = (by_position, bias) if varies else ("example", bias[:, 0])
         return with_patterns(result, study, study.located, range(len(study.task)))
 
 
-def _wanted(setup: Setup) -> Wanted:
-    """The tokens to read, for each example."""
-    task, tokenizer = setup.task, setup.tokenizer
-    answers = answer_ids(setup.prompts, tokenizer, setup.cfg)
-    if not any(task.rivals or ()):
-        if STREAM in setup.sites and len(setup.sites) > 1:
-            raise MechprobeError(
-                f'Task "{task.name}" has no rivals, so resid_post gives a log-probability, which '
-                "the other sites have no part of. Ask for them in a run of their own, or name the "
-                "column of competing answers with --rival (rival=)."
-            )
-        # A bare space, as before digits, would say nothing of the answer.
-        blank = [int(len(ids) > 1 and not tokenizer.decode(ids[:1]).strip()) for ids in answers]
-        both = list(zip(answers, blank, strict=True))
-        tokens = torch.tensor([[ids[skipped]] for ids, skipped in both])
-        return Wanted([tuple(ids[:skipped]) for ids, skipped in both], tokens)
-    rivals = alias_ids(setup.prompts, task.rivals, tokenizer, setup.cfg)
-    if lacking := [example for example, ids in enumerate(rivals) if not ids]:
+def _metric(setup: Setup) -> LogitDiff:
+    task, answers = setup.task, setup.answers
+    metric = make_metric(None, setup, range(len(task)), answers.own, answers.rivals)
+    if isinstance(metric, LogProb) and STREAM in setup.sites and len(setup.sites) > 1:
         raise MechprobeError(
-            f"{task.where_all(lacking)}: the example has no rival, and others do. Give every "
-            "example one, or none."
+            f'Task "{task.name}" has no rivals, so resid_post gives a log-probability, which '
+            "the other sites have no part of. Ask for them in a run of their own, or name the "
+            "column of competing answers with --rival (rival=)."
         )
-    contrasts = list(map(contrast, answers, rivals))
-    if bad := [example for example, each in enumerate(contrasts) if each is None]:
-        reason = never_part(setup, answers[bad[0]], rivals[bad[0]])
-        raise MechprobeError(f"{task.where_all(bad)}: {reason}")
-    metric = LogitDiff(list(filter(None, contrasts)))
-    return Wanted(metric.appended, metric.tokens, metric)
+    return cast(LogitDiff, metric)
 
 
-def _notes(study: Study, wanted: Wanted, read: LensReading) -> list[str]:
-    notes = []
-    if later := sum(map(bool, wanted.shared)):
-        what = "the answer and its rival begin alike" if wanted.metric else "a space comes first"
-        notes.append(
-            f"In {later:,} of {len(study.task):,} examples {what}. That token is appended, and "
-            "stands in for the prompt's last."
-        )
-    if read.scores.isnan().any():
+def _single_tokens(metric: LogitDiff, setup: Setup) -> LogitDiff:
+    """Of each alias: the token at which it parts from the rival, or its first that isn't blank."""
+
+    def telling(alias: Ids) -> int:
+        if not isinstance(metric, LogProb):
+            return alias[-1]
+        return next((t for t in alias[:-1] if setup.tokenizer.decode([t]).strip()), alias[-1])
+
+    sides = [
+        [tuple({(telling(alias),): 0 for alias in side}) for side in (each.answers, each.rivals)]
+        for each in metric.contrasts
+    ]
+    if isinstance(metric, LogProb):
+        return LogProb([answers for answers, _ in sides])
+    return LogitDiff([Contrast((), *both) for both in sides])
+
+
+def _notes(study: Study, metric: LogitDiff, scores: Tensor) -> list[str]:
+    notes = [*study.answers.notes, *opening_notes(metric, "examples")]
+    if scores.isnan().any():
         notes.append(
             "Heads and neurons have no score where an edit changes the output that they would add "
             "up to."

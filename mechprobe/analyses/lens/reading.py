@@ -3,126 +3,158 @@
 import itertools
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
 from mechprobe.analyses.patching.recording import Activation
 from mechprobe.analyses.study import Study
 from mechprobe.engine.batches import Batch
 from mechprobe.engine.memory import allocate
-from mechprobe.engine.metrics import Metric, Rows
-from mechprobe.engine.prefix_cache import Pass, run_with_prefix_cache
+from mechprobe.engine.metrics import LogitDiff, Logits, LogProb, Rows, each_run
 from mechprobe.engine.reading import batch_columns, read_positions
 from mechprobe.engine.unembedding import Unembedding
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.sites import SITE_TABLE, STREAM, by_cell, hook_name
 from mechprobe.models.cache import Cache
 
-Read = Float[Tensor, "batch position d_model"]
-
-
-class Wanted(NamedTuple):
-    """Per example: the tokens to append, and then the answer's token, with its rival's if any."""
-
-    shared: Sequence[tuple[int, ...]]
-    tokens: Int[Tensor, "example token"]
-    metric: Metric | None = None
+# At each position, the tokens that the metric reads.
+Read = Float[Tensor, "run position token d_model"]
 
 
 class LensReading:
-    """Every example's `scores`, with the model's own `total` and the parts that are no cell.
+    """At some positions: each example's `scores`, its own `total`, and the parts that are no cell.
 
-    `ranks` are there where the scores are log-probabilities. The likeliest token has rank 1.
+    `ranks` are there where the scores are log-probabilities. The likeliest token has rank 1, and an
+    answer has the rank of its least likely token.
     """
 
     @torch.no_grad()
-    def __init__(self, study: Study, wanted: Wanted) -> None:
-        self._study, self._wanted = study, wanted
-        self._head = Unembedding(study.executor)
-        count, shape = len(study.task), (len(study.task), *study.map_shape)
+    def __init__(self, study: Study, metric: LogitDiff, positions: Sequence[int]) -> None:
+        self._study, self._metric, self._positions = study, metric, list(positions)
+        self._head, self._alone = Unembedding(study.executor), isinstance(metric, LogProb)
+        shape = [len(metric.rows), *study.map_shape]
+        shape[3] = len(positions)
         room = partial(allocate, shape, torch.float32, study.runtime.memory_gb / 2)
         self.scores = room()
-        self.ranks = room() if STREAM in study.sites and not wanted.metric else None
-        self.total, self.embedding = torch.zeros(2, count, shape[3])
-        self.bias = torch.zeros(count)
-        if not wanted.metric:
-            self._means = study.model.unembedding()
-        self._lengths = torch.tensor(study.prompts.lengths)
+        self.ranks = room() if STREAM in study.sites and self._alone else None
+        self.total, self._linear, self.embedding, self.bias = torch.zeros(4, shape[0], shape[3])
+        self._means = study.model.unembedding()
         # Heads and neurons are checked against the output that they should add up to.
         self._sublayer = SITE_TABLE[study.sites[0]].part_of
-        first, appended = study.located.first_tokens, dict(enumerate(wanted.shared))
-        every = Pass(study.executor, range(count), self._read, first_read=first, appended=appended)
-        run_with_prefix_cache([every], "Reading")
+        examples = range(len(study.task))
+        each_run(
+            study.executor, metric, examples, self._read, "Reading", study.located.first_tokens
+        )
         if self.scores.isnan().all():
             raise MechprobeError(
                 f"In {study.model.name}, the parts of {study.sites[0]} don't add up to "
                 f"{self._sublayer}_out, as an edit or a norm comes between, so they have no direct "
                 f"contribution. Use {self._sublayer}_out, or patch them."
             )
+        if len(metric.rows) > len(examples):
+            self._combine()
+        if self._alone and self.ranks is None:
+            self.total = self._linear
+        elif any(len(each.answers + each.rivals) > 2 for each in metric.contrasts):
+            # Weighing several aliases is not linear. What that adds belongs to no component.
+            self.bias = self.bias + self.total - self._linear
 
-    def _read(self, batch: Batch, cache: Cache) -> None:
-        study, examples = self._study, batch.examples
-        columns = batch_columns(study.located, batch)
-        is_last = study.located.ranges[examples, :, 0] == self._lengths[examples, None] - 1
-        more = torch.tensor([len(self._wanted.shared[example]) for example in examples])
-        columns = columns + (is_last * more[:, None])[..., None]
+    def _combine(self) -> None:
+        """From runs to examples. A run's contributions count as far as it moves the total."""
+        metric, runs = self._metric, torch.arange(len(self.total))
+        with torch.inference_mode(False), torch.enable_grad():
+            totals = self.total.clone().requires_grad_()
+            (weights,) = torch.autograd.grad(metric.combine(totals, runs.clone()).sum(), totals)
+
+        def summed(x: Tensor) -> Tensor:
+            return x.new_zeros(len(metric.shared), *x.shape[1:]).index_add(0, metric.rows, x)
+
+        by_cell = weights.view(len(runs), 1, -1, *[1] * (self.scores.ndim - 4))
+        sites = zip(self._study.sites, self.scores.unbind(1), strict=True)
+        self.scores = torch.stack(
+            [
+                metric.combine(x, runs) if site == STREAM else summed(x * by_cell)
+                for site, x in sites
+            ],
+            1,
+        )
+        self.total = metric.combine(self.total, runs)
+        self._linear, self.embedding, self.bias = (
+            summed(x * weights) for x in (self._linear, self.embedding, self.bias)
+        )
+        if self.ranks is not None:
+            counts = metric.rows.bincount().tolist()
+            self.ranks = torch.stack([own.amin(0) for own in self.ranks.split(counts)])
+
+    def _read(self, runs: Rows, batch: Batch, cache: Cache) -> None:
+        study, width = self._study, self._metric.width
+        more = torch.tensor([len(self._metric.appended[run]) for run in runs.tolist()])
+        steps = (more[:, None] + torch.arange(1 - width, 1)).clamp(min=0)[:, None, :, None]
+        columns = batch_columns(study.located, batch)[:, self._positions, None] + steps
         sites = [*study.sites, *([f"{self._sublayer}_out"] if self._sublayer else [])]
         points = {*itertools.product(sites, study.layers), ("resid_pre", 0)}
-        read: dict[tuple[str, int], Activation] = {}
+        read: dict[tuple[str, int], Read] = {}
+
+        def at_columns(x: Activation) -> Read:
+            return read_positions(x, columns.flatten(1, 2)).unflatten(1, (-1, width))
 
         def keep(point: tuple[str, int], x: Activation, hook: Any) -> None:
-            read[point] = read_positions(x, columns)
+            read[point] = at_columns(x)
 
         watchers = [(hook_name(*point), partial(keep, point)) for point in points]
-        final = read_positions(study.executor.run(batch, watchers, cache=cache), columns)
+        final = at_columns(study.executor.run(batch, watchers, cache=cache))
         if len(broken := (~final.isfinite()).nonzero()):
             raise MechprobeError(
-                f"{study.task.where(examples[int(broken[0, 0])])}: the last layer's stream is not "
-                "finite. Check the edits, or set a wider dtype."
+                f"{study.task.where(batch.examples[int(broken[0, 0])])}: the last layer's stream "
+                "is not finite. Check the edits, or set a wider dtype."
             )
+        self.total[runs] = self._metric(self._head, final, batch, runs)
         if self.ranks is not None:
-            self.total[examples] = self._log_prob(final, batch)[0]
             for n, layer in enumerate(study.layers):
-                found = self._log_prob(read[STREAM, layer], batch)
-                self.scores[examples, 0, n], self.ranks[examples, 0, n] = found
+                found = self._log_prob(read[STREAM, layer], batch, runs)
+                self.scores[runs, 0, n], self.ranks[runs, 0, n] = found
         else:
-            self._contribute(read, final, batch)
+            self._contribute(read, final, batch, runs)
 
-    def _contribute(self, read: dict[tuple[str, int], Read], final: Read, batch: Batch) -> None:
-        study, head, examples = self._study, self._head, batch.examples
-        tokens = self._wanted.tokens[examples]
-        weight, bias = study.model.unembedding(tokens)
-        others = (weight[:, 1], bias[:, 1]) if self._wanted.metric else self._means
-        vector, shift = head.linearised(final, weight[:, 0] - others[0])
-        self.bias[examples] = (shift + bias[:, 0] - others[1]).cpu()
+    def _contribute(
+        self, read: dict[tuple[str, int], Read], final: Read, batch: Batch, runs: Rows
+    ) -> None:
+        study, head, metric = self._study, self._head, self._metric
+        rows, bias = study.model.unembedding(metric.targets(runs).clamp(min=0))
+        weights = metric.weights(head, final, batch, runs).to(rows)
+        direction = torch.einsum("rpta,rtad->rptd", weights, rows - self._means[0])
+        vector, shift = head.linearised(final, direction)
+        shift = shift + torch.einsum("rpta,rta->rpt", weights, bias - self._means[1])
 
-        def direct(x: Read) -> Float[Tensor, "batch position"]:
-            return (x.to(vector) * vector).sum(-1).cpu()
+        def direct(x: Read) -> Float[Tensor, "run position"]:
+            return (x.to(vector) * vector).sum((-1, -2)).cpu()
 
-        def said(x: Read) -> Float[Tensor, "batch position"]:
-            if (metric := self._wanted.metric) is None:
-                return direct(x) + self.bias[examples, None]
-            return metric(head, x[:, :, None], batch, torch.tensor(examples))
-
-        self.embedding[examples], self.total[examples] = direct(read["resid_pre", 0]), said(final)
+        self.bias[runs], self.embedding[runs] = shift.sum(-1).cpu(), direct(read["resid_pre", 0])
+        self._linear[runs] = direct(final) + self.bias[runs]
         for (s, site), (n, layer) in itertools.product(
             enumerate(study.sites), enumerate(study.layers)
         ):
             if site == STREAM:
-                scores = said(read[site, layer])
+                scores = metric(head, read[site, layer], batch, runs)
             elif self._sublayer:
-                whole = read[f"{self._sublayer}_out", layer]
-                scores = self._parts(layer, by_cell(site, read[site, layer]), whole, vector)
+                parts = by_cell(site, read[site, layer].flatten(1, 2))
+                whole = read[f"{self._sublayer}_out", layer].flatten(1, 2)
+                scores = self._parts(layer, parts, whole, vector.flatten(1, 2))
+                scores = scores.unflatten(1, (-1, metric.width)).sum(2)
             else:
                 scores = direct(read[site, layer])
-            self.scores[examples, s, n] = scores
+            self.scores[runs, s, n] = scores
 
     def _parts(
-        self, layer: int, z: Float[Tensor, "batch position part feature"], whole: Read, vector: Read
-    ) -> Float[Tensor, "batch position part"]:
+        self,
+        layer: int,
+        z: Float[Tensor, "run token part feature"],
+        whole: Float[Tensor, "run token d_model"],
+        vector: Float[Tensor, "run token d_model"],
+    ) -> Float[Tensor, "run token part"]:
         """NaN where the heads' or neurons' outputs are not what their layer adds to the stream."""
         if (projection := self._study.model.projection(self._sublayer, layer)) is None:
             return torch.full(z.shape[:3], torch.nan)
@@ -133,12 +165,20 @@ class LensReading:
         scores = (z * torch.einsum("bpd,hed->bphe", vector.to(z), matrix)).sum(-1)
         return scores.where(adds_up[..., None], torch.nan).cpu()
 
-    def _log_prob(self, stream: Read, batch: Batch) -> Float[Tensor, "2 batch position"]:
-        """The answer's log-probability, and its rank."""
-        answers = self._wanted.tokens[batch.examples]
+    def _log_prob(
+        self, stream: Read, batch: Batch, runs: Rows
+    ) -> Sequence[Float[Tensor, "run position"]]:
+        """The metric and the answer's rank, from one pass over the vocabulary."""
+        targets = self._metric.targets(runs)
+        run, step = (targets >= 0).any(2).nonzero().T
 
-        def reduce(logits: Float[Tensor, "vector d_vocab"], rows: Rows) -> Tensor:
-            own = logits.gather(1, answers[rows].to(logits.device))
-            return torch.stack([own[:, 0] - logits.logsumexp(1), 1 + (logits > own).sum(1)], 1)
+        def reduce(logits: Logits, rows: Rows) -> Float[Tensor, "row 2"]:
+            tokens = targets[run[rows], step[rows]].to(logits.device)
+            own = logits.gather(1, tokens.clamp(min=0)).where(tokens >= 0, -torch.inf)
+            rank = 1 + (logits > own.amax(1, keepdim=True)).sum(1)
+            return torch.stack([own.logsumexp(1) - logits.logsumexp(1), rank], 1)
 
-        return self._head.over(stream, batch, reduce).movedim(-1, 0).cpu()
+        found = torch.zeros(*targets.shape[:2], stream.shape[1], 2)
+        vectors = stream[run, :, step]
+        found[run, step] = self._head.over(vectors, batch.rows(run.tolist()), reduce).cpu()
+        return found[..., 0].sum(1), found[..., 1].amax(1)

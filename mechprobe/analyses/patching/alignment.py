@@ -11,7 +11,6 @@ from mechprobe.analyses.patching.pairs import Pairs
 from mechprobe.analyses.patching.recording import Text, needs_whole_passes, recorded_bytes
 from mechprobe.analyses.patching.swaps import Swaps
 from mechprobe.analyses.study import Setup
-from mechprobe.engine.metrics import Metric
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.positions import ALL, Positions, each_position, format_positions
 from mechprobe.locations.sites import STREAM
@@ -26,94 +25,110 @@ class Alignment:
     """Cells go by their number in the flattened map.
 
     A position is made of *stretches* of tokens: one, or with `together` several. `starts` and
-    `sources` are their first tokens in the recipient and the donor. A stretch has a width of 0 in a
-    pair that is left out of its position.
+    `sources` are their first tokens in the recipient and the donor, for each of the metric's runs.
+    A stretch has a width of 0 in a pair that is left out of its position. One that ends with both
+    prompts goes on through the appended tokens, so that it covers those that are scored.
     """
 
-    def __init__(self, setup: Setup, pairs: Pairs, metric: Metric, together: Together) -> None:
+    def __init__(self, pairs: Pairs, together: Together) -> None:
+        setup, metric = pairs.setup, pairs.metric
         self.setup, self.pairs, self.metric = setup, pairs, metric
         self.located, ranges = _located(setup, together)
         self.axes = setup.axes(self.located)
         self.shape = tuple(len(axis.steps) for axis in self.axes)
         self.size = math.prod(self.shape)
-        own, donated = ranges[pairs.recipients], ranges[pairs.donors]
-        self.starts, self.sources, widths = own[..., 0], donated[..., 0], own.diff()[..., 0]
-        self.equal_width: Bool[Tensor, "pair position"] = (widths == donated.diff()[..., 0]).all(2)
-        self.widths: Int[Tensor, "pair position stretch"] = widths * self.equal_width[..., None]
+        widths = ranges.diff()[..., 0]
+        self.equal_width: Bool[Tensor, "pair position"] = (
+            widths[pairs.recipients] == widths[pairs.donors]
+        ).all(2)
         if not self.equal_width.any():
             raise MechprobeError(
                 f'Task "{setup.task.name}": in no pair do both prompts have as many tokens at '
                 f"{format_positions(setup.positions)}, so there is nothing to patch. Choose one "
                 "token, such as a span's :last or the prompt's last."
             )
-        self.donors = list(map(Text, pairs.donors, metric.appended))
-        self.recipients = list(map(Text, pairs.recipients, metric.appended))
+        donors, recipients = (
+            [side[pair] for pair in metric.rows.tolist()]
+            for side in (pairs.donors, pairs.recipients)
+        )
+        self.donors = list(map(Text, donors, metric.appended))
+        self.recipients = list(map(Text, recipients, metric.appended))
         lengths, more = (
             torch.tensor(setup.prompts.lengths),
-            torch.tensor(list(map(len, metric.appended))),
+            torch.tensor([*map(len, metric.appended)]),
         )
-        self.lengths = lengths[pairs.recipients] + more
-        self.donor_lengths = lengths[pairs.donors] + more
+        self.lengths, self.donor_lengths = lengths[recipients] + more, lengths[donors] + more
+        self.starts, self.sources = ranges[recipients][..., 0], ranges[donors][..., 0]
+        at_end = ranges[..., 1] == lengths[:, None, None]
+        widths = widths[recipients] + (at_end[recipients] & at_end[donors]) * more[:, None, None]
+        self.widths: Int[Tensor, "run position stretch"] = (
+            widths * self.equal_width[metric.rows, :, None]
+        )
         ids = setup.prompts.input_ids
         self.common = torch.tensor(
-            [_common(ids[d], ids[r]) for d, r in zip(pairs.donors, pairs.recipients, strict=True)]
+            [_common(ids[d], ids[r]) for d, r in zip(donors, recipients, strict=True)]
         )
         self.windows = torch.maximum(
             self.lengths - self.starts.amin((1, 2)), self.donor_lengths - self.sources.amin((1, 2))
         )
         self.whole = needs_whole_passes(setup.cfg, all(e.accepts_padding for e in setup.edits))
 
+    def runs(self, pairs: slice) -> slice:
+        """The runs of these pairs."""
+        ends = torch.tensor(pairs.indices(len(self.pairs))[:2])
+        return slice(*torch.searchsorted(self.metric.rows, ends).tolist())
+
     def unravel(self, cells: Numbers) -> tuple[Numbers, ...]:
         """Each cell's site and position by their places in the map, and its layer and part."""
         site, layer, position, part = torch.unravel_index(cells, (*self.shape, 1)[:4])
         return site, torch.tensor(self.setup.layers)[layer], position, part
 
-    def swaps(self, pairs: Numbers, cells: Numbers, donors: Numbers) -> Swaps:
-        """What patching each cell in each pair replaces. Rows run through the cells first."""
+    def swaps(self, runs: Numbers, cells: Numbers, donors: Numbers) -> Swaps:
+        """What patching each cell in each run replaces. Rows go through the cells first."""
         site, layer, position, part = self.unravel(cells)
-        widths = self.widths[pairs][:, position].flatten()
+        widths = self.widths[runs][:, position].flatten()
         owner = torch.repeat_interleave(widths)
         step = torch.arange(len(owner)) - (widths.cumsum(0) - widths)[owner]
         place, cell, piece = torch.unravel_index(
-            owner, (len(pairs), len(cells), self.widths.shape[2])
+            owner, (len(runs), len(cells), self.widths.shape[2])
         )
-        pair = pairs[place]
-        stretch = pair, position[cell], piece
+        run = runs[place]
+        stretch = run, position[cell], piece
         return Swaps(
             row=place * len(cells) + cell,
-            pair=pair,
+            pair=self.metric.rows[run],
             cell=cells[cell],
             site=site[cell],
             layer=layer[cell],
             part=part[cell],
-            token=self.starts[stretch] + step - self.lengths[pair],
+            token=self.starts[stretch] + step - self.lengths[run],
             donor=donors[place],
-            source=self.sources[stretch] + step - self.donor_lengths[pair],
+            source=self.sources[stretch] + step - self.donor_lengths[run],
         )
 
     def differing(self) -> Bool[Tensor, " cell"]:
         """The cells at tokens that differ between the two prompts of some pair."""
         ids = self.setup.prompts.input_ids
         differs = torch.zeros(self.widths[0].numel(), dtype=torch.bool)
-        for pair, (d, r) in enumerate(zip(self.pairs.donors, self.pairs.recipients, strict=True)):
+        for run, ((d, _), (r, _)) in enumerate(zip(self.donors, self.recipients, strict=True)):
             stretches = (
-                x[pair].flatten().tolist() for x in (self.sources, self.starts, self.widths)
+                x[run].flatten().tolist() for x in (self.sources, self.starts, self.widths)
             )
             differs |= torch.tensor(
                 [ids[d][a : a + n] != ids[r][b : b + n] for a, b, n in zip(*stretches, strict=True)]
             )
         return differs.view_as(self.widths[0]).any(1)[self.unravel(torch.arange(self.size))[2]]
 
-    def tokens(self, pairs: Numbers, cells: Numbers) -> Float[Tensor, "pair cell"]:
+    def tokens(self, runs: Numbers, cells: Numbers) -> Float[Tensor, "run cell"]:
         """The work of patching each cell exactly, in tokens through the whole model."""
-        lengths, starts = self.lengths[pairs, None, None], self.starts[pairs]
-        runs = self.widths[pairs] > 0
+        lengths, starts = self.lengths[runs, None, None], self.starts[runs]
+        changes = self.widths[runs] > 0
         if not self.setup.edits:
-            common = self.common[pairs, None, None]
-            alike = starts == self.sources[pairs]
-            runs &= ~alike | (starts + self.widths[pairs] > common)
+            common = self.common[runs, None, None]
+            alike = starts == self.sources[runs]
+            changes &= ~alike | (starts + self.widths[runs] > common)
             starts = starts.maximum(common * alike)
-        tokens = (runs * (lengths if self.whole else lengths - starts)).amax(2)
+        tokens = (changes * (lengths if self.whole else lengths - starts)).amax(2)
         site, layer, position, _ = self.unravel(cells)
         after = torch.tensor([name == STREAM for name in self.setup.sites])[site]
         return tokens[:, position] * (
@@ -122,12 +137,13 @@ class Alignment:
 
     def total_tokens(self, cells: Numbers) -> float:
         """That work over all pairs."""
-        some = torch.arange(len(self.pairs)).split(max(1, 2**20 // max(1, len(cells))))
-        return sum(float(self.tokens(pairs, cells).sum()) for pairs in some)
+        some = torch.arange(len(self.lengths)).split(max(1, 2**20 // max(1, len(cells))))
+        return sum(float(self.tokens(runs, cells).sum()) for runs in some)
 
     def texts(self, pairs: slice) -> list[Text]:
         """What must be recorded for these pairs."""
-        return list(dict.fromkeys([*self.recipients[pairs], *self.donors[pairs]]))
+        runs = self.runs(pairs)
+        return list(dict.fromkeys([*self.recipients[runs], *self.donors[runs]]))
 
     def recorded_tokens(self, pairs: slice) -> int:
         """The tokens in those texts."""

@@ -2,41 +2,60 @@
 
 import itertools
 import operator
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
+from mechprobe.analyses.patching.matching import most_alike
+from mechprobe.analyses.scoring import (
+    MetricLike,
+    check_answered,
+    make_metric,
+    needs_answers,
+    opening_notes,
+)
 from mechprobe.analyses.study import Setup
+from mechprobe.engine.metrics import Metric
 from mechprobe.errors import MechprobeError
-from mechprobe.prompts.answers import Contrast, answer_ids, contrast
+from mechprobe.prompts.answers import contrast
+from mechprobe.results.schema import Axis, unit_axis
 from mechprobe.stats.seeds import generator
 from mechprobe.tasks.task import Task
 from mechprobe.tasks.twins import twin_keys
 
 Pair = tuple[int, int]
+# Whether two examples ask for different answers.
+Differ = Callable[[int, int], bool]
 
+MODES = ("denoising", "noising")
 # A two-sided test on fewer groups can't reach 0.05.
 FEWEST_GROUPS = 6
 # All pairs are taken in a group of up to this many examples.
 _SMALL_GROUP = 8
 _UNRELATED = (
-    "No two examples are twins or share a group while their answers differ, so examples with "
-    "different answers were paired as they came. Those prompts differ in more than the answer, "
-    "and a patch carries all of those differences."
+    "{} twins or share a group while their answers differ, so each was paired with the prompt "
+    "that is most like it. Those prompts differ in more than the answer, and a patch carries all "
+    "of those differences."
 )
 
 
 @dataclass(frozen=True)
 class Pairs:
-    """Per pair: its examples, the donor's answer against the recipient's, and its sampled unit."""
+    """Per pair: its examples, its sampled unit, and a row of the `metric`.
 
+    The examples are those of `setup`, in whose task any corrupted prompts follow the clean ones.
+    `sign` is that of the change which the donor's whole prompt should make in the metric.
+    """
+
+    setup: Setup
     donors: list[int]
     recipients: list[int]
-    contrasts: list[Contrast]
     groups: list[str]
+    metric: Metric
+    sign: int
     notes: list[str]
     warnings: list[str]
 
@@ -58,53 +77,118 @@ def as_pairs(given: Any) -> tuple[Pair, ...]:
     return tuple(dict.fromkeys(pairs))
 
 
-def make_pairs(setup: Setup, given: Sequence[Pair] | None, most: int | None, seed: int) -> Pairs:
-    """The pairs that are given or else found, and at most `most` of them."""
-    task, random = setup.task, generator(seed, "pairs")
-    answers = [tuple(ids) for ids in answer_ids(setup.prompts, setup.tokenizer, setup.cfg)]
-    keys: Sequence[Hashable] = task.groups or _twins(task)
-    notes, warnings = [], []
-    if given is not None:
-        _check_numbers(task, given)
-        keys, bunches = task.groups or range(len(task)), [[pair] for pair in given]
+def pair_up(
+    setup: Setup,
+    metric: MetricLike = None,
+    pairs: Sequence[Pair] | None = None,
+    max_pairs: int | None = None,
+    mode: str = "denoising",
+    seed: int = 0,
+) -> Pairs:
+    """The pairs that are given, or those of the task's rows, or else those that can be found.
+
+    Denoising scores the donor's answer, and noising the recipient's.
+    """
+    task, answers, random = setup.task, setup.answers, generator(seed, "pairs")
+    notes, warnings, size = list(answers.notes), list[str](), len(task)
+    in_rows, noising = bool(task.corrupted) and pairs is None, mode == "noising"
+    if needs_answers(metric):
+        check_answered(setup, range(size), answers.own)
+    keys: Sequence[Hashable] = task.groups or range(size)
+    if pairs is not None:
+        _check_numbers(task, pairs)
+        bunches = [[pair] for pair in pairs]
+    elif in_rows:
+        keys = [*(setup.groups or range(size))] * 2
+        bunches = [[(i + size, i) if noising else (i, i + size)] for i in range(size)]
     else:
-        sets = [own for own in _members(keys) if len({answers[i] for i in own}) > 1]
-        if not sets:
-            couples, warnings = _across(setup, _members(keys), answers), [_UNRELATED]
-        elif task.groups is None and len(sets) < FEWEST_GROUPS and _any_large(sets):
-            # One wording with many answers: it is the couples that vary.
-            keys = range(len(task))
-            couples = [c for own in sets for c in _neighbours(setup, own, answers)]
-            notes.append("The task has no groups, so each example was paired with a close twin.")
-        else:
-            couples = [c for own in sets for c in _within(own, answers, random)]
-            if task.groups is None:
-                notes.append("The task has no groups, so its twins were found and paired.")
-            if _any_large(sets):
-                notes.append(f"In groups of over {_SMALL_GROUP} examples, the pairs are a sample.")
+        couples, keys = _couples(setup, random, notes, warnings)
         bunches = [[couple, couple[::-1]] for couple in couples]
-        if unpaired := len(task) - len({example for couple in couples for example in couple}):
-            notes.append(f"Examples with no partner: {unpaired:,} of {len(task):,}.")
-    _check_answers(setup, [bunch[0] for bunch in bunches], answers)
-    if most is not None and (count := sum(map(len, bunches))) > most:
-        bunches = _spread(bunches, keys, most, random)
-        taken = min(most, sum(map(len, bunches)))
+    if max_pairs is not None and (count := sum(map(len, bunches))) > max_pairs:
+        bunches = _spread(bunches, keys, max_pairs, random)
+        taken = min(max_pairs, sum(map(len, bunches)))
         notes.append(f"{taken:,} of {count:,} pairs were patched, spread over the groups.")
-    pairs = [pair for bunch in bunches for pair in bunch][:most]
-    groups = _units(pairs, keys)
-    contrasts = [c for d, r in pairs if (c := contrast(answers[d], answers[r]))]
+    chosen = [pair for bunch in bunches for pair in bunch][:max_pairs]
+    donors, recipients = (list(side) for side in zip(*chosen, strict=True))
+    if (took_part := len({example % size for example in (*donors, *recipients)})) < size:
+        notes.append(f"{took_part:,} of the {size:,} examples took part.")
+    groups = _units(chosen, keys)
     if (units := len(set(groups))) < FEWEST_GROUPS:
         warnings.append(
             f"The pairs make {units} independent group{'s' * (units > 1)}, and no cell can pass "
             f"the whole-map test with fewer than {FEWEST_GROUPS}. Pairs that share an example or "
             "a group count as one. Add examples in other words."
         )
-    if later := sum(bool(each.shared) for each in contrasts):
-        notes.append(
-            f"In {later:,} of {len(pairs):,} pairs both answers begin with the same token. It is "
-            "appended and the answer is read after it, so the prompt's last token may carry little."
+    scored, others = (recipients, donors) if noising else (donors, recipients)
+    rivals = [answers.rivals[i] for i in scored] if in_rows else [answers.own[i] for i in others]
+    made = make_metric(metric, setup, scored, [answers.own[i] for i in scored], rivals)
+    notes += opening_notes(made, "pairs")
+    sign = -1 if noising and metric != "kl" else 1
+    setup = setup.of_task(task.with_corrupted_examples()) if in_rows else setup
+    return Pairs(setup, donors, recipients, groups, made, sign, notes, warnings)
+
+
+def pair_axis(pairs: Pairs, examples: int) -> Axis:
+    """Each pair has its recipient's row and excerpt, and its two answers as its label.
+
+    A corrupted prompt has the number of its row, which is one of so many `examples`.
+    """
+    task, excerpts = pairs.setup.task, pairs.setup.excerpts
+    answers = [(*task.answer_of(i), "")[0].strip() for i in range(len(task))]
+    both = zip(pairs.donors, pairs.recipients, strict=True)
+    return unit_axis(
+        [" → ".join(dict.fromkeys(answers[i] for i in pair)) for pair in both],
+        pairs.groups,
+        task.rows and [task.rows[i] for i in pairs.recipients],
+        [excerpts[i] for i in pairs.recipients],
+        "pair",
+        donor=[i % examples for i in pairs.donors],
+        recipient=[i % examples for i in pairs.recipients],
+    )
+
+
+def _couples(
+    setup: Setup, random: np.random.Generator, notes: list[str], warnings: list[str]
+) -> tuple[list[Pair], Sequence[Hashable]]:
+    """Examples to pair both ways, and each one's group. It adds to `notes` and `warnings`."""
+    task, differ = setup.task, _differ(setup)
+    keys: Sequence[Hashable] = task.groups or _twins(task)
+    sets = [own for own in _members(keys) if any(differ(own[0], other) for other in own)]
+    if task.groups is None and 0 < len(sets) < FEWEST_GROUPS and _any_large(sets):
+        # One wording with many answers: it is the couples that vary.
+        keys = range(len(task))
+        couples = [couple for own in sets for couple in _closest(setup, own, differ)]
+        notes.append("The task has no groups, so each example was paired with a close twin.")
+    else:
+        couples = [couple for own in sets for couple in _within(own, differ, random)]
+        if sets and task.groups is None:
+            notes.append("The task has no groups, so its twins were found and paired.")
+        if sets and _any_large(sets):
+            notes.append(f"In groups of over {_SMALL_GROUP} examples, the pairs are a sample.")
+    paired = {example for couple in couples for example in couple}
+    # Twins that leave out most rows are an accident. The user's groups are not.
+    if not couples or (task.groups is None and 2 * len(paired) < len(task)):
+        rest = [own for own in _members(keys) if paired.isdisjoint(own)]
+        if more := _across(setup, rest, differ):
+            few = f"Only {len(paired):,} of the {len(task):,} examples are"
+            warnings.append(_UNRELATED.format(few if couples else "No two examples are"))
+        couples += more
+    if not couples:
+        raise MechprobeError(
+            f"{task.where_all(range(len(task)))}: every example has the same answer, so there is "
+            "no pair to patch. Add twins: the same prompts, changed so that the answer is "
+            "another. Or give corrupted, or use lens, which needs no pairs."
         )
-    return Pairs([d for d, _ in pairs], [r for _, r in pairs], contrasts, groups, notes, warnings)
+    return couples, keys
+
+
+def _differ(setup: Setup) -> Differ:
+    """By their answers; or where some have none, by their labels, or else by their prompts."""
+    task, answers = setup.task, list(map(set, setup.answers.own))
+    if all(answers):
+        return lambda a, b: not (answers[a] <= answers[b] or answers[b] <= answers[a])
+    keys = task.labels if len(set(task.labels)) > 1 else setup.prompts.input_ids
+    return lambda a, b: keys[a] != keys[b]
 
 
 def _twins(task: Task) -> Sequence[Hashable]:
@@ -131,53 +215,42 @@ def _any_large(sets: list[list[int]]) -> bool:
     return max(map(len, sets)) > _SMALL_GROUP
 
 
-def _within(own: list[int], answers: Sequence[Any], random: np.random.Generator) -> list[Pair]:
+def _within(own: list[int], differ: Differ, random: np.random.Generator) -> list[Pair]:
     """Every couple with different answers. In a large group, one for each example."""
     if len(own) <= _SMALL_GROUP:
-        return [(a, b) for a, b in itertools.combinations(own, 2) if answers[a] != answers[b]]
+        return [(a, b) for a, b in itertools.combinations(own, 2) if differ(a, b)]
     ring, couples = random.permutation(own).tolist(), set()
-    partner = next(i for i in ring if answers[i] != answers[ring[0]])
+    partner = next((i for i in ring if differ(i, ring[0])), own[0])
     for example, following in zip(ring[::-1], [ring[0], *ring[:0:-1]], strict=True):
         # The next in the ring that has another answer.
-        partner = following if answers[following] != answers[example] else partner
+        partner = following if differ(following, example) else partner
         couples.add((min(example, partner), max(example, partner)))
-    return sorted(couples)
+    return sorted(couple for couple in couples if differ(*couple))
 
 
-def _neighbours(setup: Setup, own: Iterable[int], answers: Sequence[Any]) -> list[Pair]:
-    """Couples that share no example, of prompts that are as long and begin alike."""
-    ids, labels = setup.prompts.input_ids, setup.task.labels
+def _closest(setup: Setup, examples: Iterable[int], differ: Differ) -> list[Pair]:
+    """Couples of the prompts that are most alike, whose answers part and whose labels differ."""
+    labels, answers = setup.task.labels, setup.answers.own
     by_label = len(set(labels)) > 1
-    waiting: list[int] = []
-    couples = []
-    for example in sorted(own, key=lambda example: (len(ids[example]), ids[example])):
-        other = waiting[-1] if waiting else example
-        differ = not by_label or labels[other] != labels[example]
-        if differ and contrast(answers[other], answers[example]):
-            couples.append((waiting.pop(), example))
-        else:
-            waiting.append(example)
-    return couples
+
+    def allowed(a: int, b: int) -> bool:
+        if not differ(a, b) or (by_label and labels[a] == labels[b]):
+            return False
+        return not (answers[a] and answers[b]) or contrast(answers[a], answers[b]) is not None
+
+    return most_alike(setup.prompts.input_ids, examples, allowed)
 
 
-def _across(setup: Setup, sets: list[list[int]], answers: Sequence[Any]) -> list[Pair]:
+def _across(setup: Setup, sets: list[list[int]], differ: Differ) -> list[Pair]:
     """Each set has one answer. Whole sets are coupled, so that the couples stay independent."""
     by_first = {own[0]: own for own in sets}
     couples = [
         couple
-        for one, other in _neighbours(setup, by_first, answers)
+        for one, other in _closest(setup, by_first, differ)
         for couple in zip(by_first[one], by_first[other], strict=False)
     ]
-    if couples:
-        return couples
-    other = next((i for i, answer in enumerate(answers) if answer != answers[0]), None)
-    if other is None:
-        raise MechprobeError(
-            f"{setup.task.where_all(range(len(answers)))}: every example has the same answer, so "
-            "there is no pair to patch. Add twins: the same prompts, changed so that the answer "
-            "is another. Or use lens, which needs none."
-        )
-    return [(0, other)]
+    # If no answers part, one pair is left for the metric to refuse, with the reason.
+    return couples or [(sets[0][0], i) for i in by_first if differ(sets[0][0], i)][:1]
 
 
 def _spread(
@@ -210,26 +283,3 @@ def _check_numbers(task: Task, pairs: Sequence[Pair]) -> None:
                 f'pairs has {pair}, and task "{task.name}" has the examples 0 to {len(task) - 1}. '
                 "Give example numbers, which count from 0, and not the rows of a file."
             )
-
-
-def _check_answers(setup: Setup, pairs: Sequence[Pair], answers: Sequence[Any]) -> None:
-    if bad := [pair for pair in pairs if not contrast(answers[pair[0]], answers[pair[1]])]:
-        rows = setup.task.where_all(sorted({example for pair in bad for example in pair}))
-        raise MechprobeError(f"{rows}: {never_part(setup, *(answers[i] for i in bad[0]))}")
-
-
-def never_part(setup: Setup, one: Sequence[int], other: Sequence[int]) -> str:
-    """Why two answers have no logit difference, and what to do about it."""
-    short, long = (
-        repr(setup.tokenizer.decode(ids).strip()) if setup.task.has_text else ids[0]
-        for ids in sorted((one, other), key=len)
-    )
-    if len(one) == len(other):
-        return (
-            f"the two answers that are weighed against each other are the same, {short}, so there "
-            "is no logit difference. Choose two that differ."
-        )
-    return (
-        f"the answer {short} is the start of {long}, so no token tells them apart. "
-        "Put another alias first, or end each answer with a full stop."
-    )

@@ -1,4 +1,4 @@
-"""`patch`: does the answer depend on this place? A pair's score is a change in logit difference."""
+"""`patch`: does the answer depend on this place? A pair's score is a change in a metric."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -11,30 +11,24 @@ from mechprobe.analyses.analysis import Analysis, Cost, result_bytes
 from mechprobe.analyses.attention import with_patterns
 from mechprobe.analyses.patching.alignment import Alignment, Together
 from mechprobe.analyses.patching.attribution import Screened, screen, screening_tokens
-from mechprobe.analyses.patching.pairs import Pair, as_pairs, make_pairs
+from mechprobe.analyses.patching.pairs import MODES, Pair, as_pairs, pair_axis, pair_up
 from mechprobe.analyses.patching.patcher import BATCH, RECORDING, Patcher
 from mechprobe.analyses.patching.shares import distinguishes, pointwise_shares
+from mechprobe.analyses.scoring import MetricLike, change_in, check_metric
 from mechprobe.analyses.study import Edits, Setup, Study
 from mechprobe.arguments import as_indices, choose
-from mechprobe.engine.metrics import LogitDiff
 from mechprobe.engine.runtime import DEFAULT_MEMORY_GB
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.positions import PositionsLike, as_positions, each_position
 from mechprobe.models.loading.load import ModelSource
-from mechprobe.results.measures import Measure
-from mechprobe.results.schema import Axis, unit_axis
 from mechprobe.stats.intervals import interval
 from mechprobe.tasks.task import Task
 
 METHODS = ("exact", "screened")
 
-CHANGE = Measure(
-    "logit_diff",
-    "nats",
-    "Change in logit difference",
-    two_sided=True,
-    definition="The recipient runs with one cell's activation taken from the donor. The score is "
-    "how far that raises the logit of the donor's answer over that of the recipient's.",
+_DEFINITION = (
+    "The recipient runs with one cell's activation taken from the donor. The score is how far "
+    "that moves the metric, which is of the {} answer."
 )
 
 
@@ -47,6 +41,8 @@ def patch(
     pairs: Iterable[Pair] | None = None,
     method: str = "exact",
     *,
+    metric: MetricLike = None,
+    mode: str = "denoising",
     together: bool | Mapping[str, PositionsLike] = False,
     max_pairs: int | None = None,
     edits: Edits = (),
@@ -60,8 +56,9 @@ def patch(
     """Map how much the answer depends on each site, layer and position.
 
     In each pair, the *recipient* runs with one cell's activation taken from the *donor*. The score
-    is the change in logit(donor's answer) - logit(recipient's answer), in nats, at the first token
-    where the two answers differ.
+    is the change in a metric of the donor's answer, weighed against the recipient's. In a task with
+    `corrupted` prompts each row is a pair: its clean prompt is the donor, and its answer is weighed
+    against its rival.
 
     Args:
         model: What `load_model` returns, or anything that it takes.
@@ -74,6 +71,13 @@ def patch(
             group with different answers are paired, in both directions.
         method: `exact`, or `screened`: estimate every cell by gradient, and measure exactly those
             that could matter.
+        metric: `logit_diff` or `prob_diff`, of any of the answer's aliases against any of the
+            rival's, at the token where they part; `log_prob`, of the whole answer; `kl`, minus the
+            divergence from the donor's prediction; or a function from float32 logits
+            `[row, vocab]` and each row's example number to a score for each row. The default is
+            `logit_diff`, or `log_prob` where the answer has nothing to be weighed against.
+        mode: `denoising`; or `noising`, which scores the recipient's answer, and so makes a
+            corrupted prompt the donor.
         together: Patch all the positions at once, as one. With `"all"`, that is every token.
             Or, in place of `positions`, several such sets by name:
             `{"names": ["first", "second"], "last": "last"}`.
@@ -83,7 +87,7 @@ def patch(
         progress: Show progress on standard error.
 
     Returns:
-        A dataset with `logit_diff`, `low`, `high`, `p_value`, `share` and `measured` for each
+        A dataset with the metric, `low`, `high`, `p_value`, `share` and `measured` for each
         cell, and `pointwise` and `total` for each pair. `total` is the change when the whole
         prompt is the donor's, and `share` is the mean score over the mean total.
 
@@ -102,6 +106,8 @@ def patch(
         drop_unmatched=drop_unmatched,
         pairs=None if pairs is None else as_pairs(pairs),
         method=method,
+        metric=metric,
+        mode=mode,
         together=cast(Together, together),
         max_pairs=max_pairs,
         seed=seed,
@@ -115,12 +121,16 @@ class Patch(Analysis):
 
     pairs: tuple[Pair, ...] | None = None
     method: str = "exact"
+    metric: MetricLike = None
+    mode: str = "denoising"
     together: Together = False
     max_pairs: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         choose("method", self.method, METHODS)
+        choose("mode", self.mode, MODES)
+        check_metric(self.metric)
         if isinstance(self.together, Mapping):
             self._take_sets(self.together)
         else:
@@ -149,8 +159,8 @@ class Patch(Analysis):
 
     def align(self, setup: Setup) -> Alignment:
         """The pairs and their tokens."""
-        pairs = make_pairs(setup, self.pairs, self.max_pairs, self.seed)
-        return Alignment(setup, pairs, LogitDiff(pairs.contrasts), self.together)
+        pairs = pair_up(setup, self.metric, self.pairs, self.max_pairs, self.mode, self.seed)
+        return Alignment(pairs, self.together)
 
     def check(self, setup: Setup) -> None:
         self.align(setup)
@@ -171,44 +181,45 @@ class Patch(Analysis):
 
     def run(self, study: Study) -> xr.Dataset:
         patcher, screened = self.measure(study)
-        result = self.mapped(patcher, screened)
-        return with_patterns(
-            result, study, patcher.aligned.located, patcher.aligned.pairs.recipients
-        )
+        result, aligned = self.mapped(study, patcher, screened), patcher.aligned
+        return with_patterns(result, patcher.study, aligned.located, aligned.pairs.recipients)
 
     @torch.inference_mode(False)  # Screening takes gradients, whatever mode the caller is in.
     def measure(self, study: Study) -> tuple[Patcher, Screened]:
         """A patcher with every cell's scores."""
-        patcher = Patcher(study, self.align(study))
+        patcher = Patcher(self.align(study))
         if self.method == "screened":
             return patcher, screen(patcher, self.seed)
         patcher.measure(torch.arange(patcher.aligned.size))
         return patcher, Screened(torch.ones(patcher.aligned.size, dtype=torch.bool))
 
-    def mapped(self, patcher: Patcher, screened: Screened) -> xr.Dataset:
+    def mapped(self, study: Study, patcher: Patcher, screened: Screened) -> xr.Dataset:
         """What those scores say of each cell."""
-        study, aligned, pairs = patcher.study, patcher.aligned, patcher.aligned.pairs
+        aligned, pairs = patcher.aligned, patcher.aligned.pairs
         shares = interval(
             pointwise_shares(patcher.scores, patcher.total, patcher.blank()), pairs.groups
         )
         values = dict(zip(("share", "share_low", "share_high"), shares, strict=True))
         values["measured"] = screened.measured
-        about = study.at_positions(aligned.located) | {
-            "prompt": "".join(study.prompts.pieces[pairs.recipients[0]]),
+        about = patcher.study.at_positions(aligned.located) | {
+            "prompt": "".join(patcher.study.prompts.pieces[pairs.recipients[0]]),
             "warnings": pairs.warnings,
             "method": self.method,
-            "distinguishes": int(distinguishes(patcher.total, pairs.groups)),
+            "mode": self.mode,
+            "join": study.answers.join,
+            "distinguishes": int(distinguishes(patcher.total, pairs)),
             "notes": aligned.notes(),
         }
         if self.method == "screened":
             about["notes"].append(screened.note())
             about |= {"screening_error": screened.error, "screening_sample": screened.sample}
+        whose = "recipient's" if self.mode == "noising" else "donor's"
         result = self.result(
             study,
-            CHANGE,
+            change_in(pairs.metric, _DEFINITION.format(whose)),
             patcher.scores.view(len(pairs), *aligned.shape),
             aligned.axes,
-            units=_pair_axis(aligned),
+            units=pair_axis(pairs, len(study.task)),
             values={name: column.reshape(aligned.shape) for name, column in values.items()},
             **about,
         )
@@ -216,18 +227,3 @@ class Patch(Analysis):
             total=("pair", patcher.total.double().numpy()),
             pairs_left_out=("position", (~aligned.equal_width).sum(0).numpy()),
         )
-
-
-def _pair_axis(aligned: Alignment) -> Axis:
-    """Each pair has its recipient's row and excerpt, and its two answers as its label."""
-    task, pairs, excerpts = aligned.setup.task, aligned.pairs, aligned.setup.excerpts
-    both = zip(pairs.donors, pairs.recipients, strict=True)
-    return unit_axis(
-        [" → ".join(task.answer_of(i)[0].strip() for i in pair) for pair in both],
-        pairs.groups,
-        task.rows and [task.rows[i] for i in pairs.recipients],
-        [excerpts[i] for i in pairs.recipients],
-        "pair",
-        donor=pairs.donors,
-        recipient=pairs.recipients,
-    )

@@ -1,14 +1,14 @@
 """The patcher: some pairs through the model, as many at a time as fit in memory."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from mechprobe.analyses.patching.alignment import Alignment, Numbers
-from mechprobe.analyses.patching.recording import Recording, in_slices
+from mechprobe.analyses.patching.recording import Recording, Text, in_slices
 from mechprobe.analyses.patching.reruns import Reruns
 from mechprobe.analyses.patching.swaps import Write, overwrite
 from mechprobe.analyses.study import Study
@@ -26,20 +26,21 @@ Advance = Callable[[float], None]
 
 
 class _Recorded(NamedTuple):
-    """Some pairs' recording, with each pair's texts in it and its unpatched metric."""
+    """Some pairs' recording. By run: its texts in that, and its unpatched metric."""
 
     pairs: slice
     recording: Recording
     donors: Rows
     recipients: Rows
-    before: Float[Tensor, " pair"]
+    before: Float[Tensor, " run"]
 
 
 class Patcher:
     """Fills in `scores`, and `total`: each pair's change when the whole prompt is the donor's."""
 
-    def __init__(self, study: Study, aligned: Alignment, write: Write = overwrite) -> None:
-        self.study, self.aligned, self.write = study, aligned, write
+    def __init__(self, aligned: Alignment, write: Write = overwrite) -> None:
+        study = cast(Study, aligned.setup)
+        self.study, self.aligned, self.metric, self.write = study, aligned, aligned.metric, write
         self._memory = study.runtime.memory_gb * 1e9
         self.scores = self.blank()
         self.total = torch.zeros(len(aligned.pairs))
@@ -54,13 +55,11 @@ class Patcher:
     def measure(self, cells: Numbers, description: str = "Patching") -> None:
         """Patch each of these cells in each pair."""
 
-        def work(recorded: _Recorded, places: Numbers, advance: Advance) -> None:
-            pairs = places + recorded.pairs.start
-            rows = torch.arange(len(places)).repeat_interleave(len(cells))
-            tokens = self.aligned.tokens(pairs, cells).flatten()
-            reruns = self._reruns(recorded, places, cells, tokens, advance)
-            changes = reruns.exact(recorded.before[places][rows]).view(len(places), -1)
-            self._keep(pairs, cells, self._finite(pairs, changes))
+        def work(recorded: _Recorded, pairs: Numbers, runs: Numbers, advance: Advance) -> None:
+            tokens, before = self.aligned.tokens(runs, cells).flatten(), recorded.before[runs]
+            reruns = self._reruns(recorded, runs, cells, tokens, advance)
+            changes = reruns.exact(before.repeat_interleave(len(cells))).view(len(runs), -1)
+            self._keep(pairs, cells, self._finite(pairs, self.metric.change(before, changes, runs)))
 
         if len(cells):
             self._each_part(description, cells, self.aligned.total_tokens(cells), work)
@@ -69,10 +68,12 @@ class Patcher:
         """Patch all these cells at once. It is NaN for a pair that is left out of them all."""
         aligned, changes = self.aligned, torch.zeros(len(self.total))
 
-        def work(recorded: _Recorded, places: Numbers, advance: Advance) -> None:
-            pairs = places + recorded.pairs.start
-            reruns = self._reruns(recorded, places, cells, aligned.windows[pairs], advance)
-            changes[pairs] = self._finite(pairs, reruns.exact(recorded.before[places]))
+        def work(recorded: _Recorded, pairs: Numbers, runs: Numbers, advance: Advance) -> None:
+            before = recorded.before[runs]
+            found = self._reruns(recorded, runs, cells, aligned.windows[runs], advance).exact(
+                before
+            )
+            changes[pairs] = self._finite(pairs, self.metric.change(before, found, runs))
 
         self._each_part("Patching cells together", cells, float(aligned.windows.sum()), work)
         return changes.where(
@@ -83,31 +84,30 @@ class Patcher:
         """Give every cell its effect to first order, from one gradient for each pair."""
         aligned, cells = self.aligned, torch.arange(self.aligned.size)
 
-        def work(recorded: _Recorded, places: Numbers, advance: Advance) -> None:
-            pairs = places + recorded.pairs.start
-            reruns = self._reruns(recorded, places, cells, 3 * aligned.windows[pairs], advance)
-            rows = aligned.swaps(pairs, cells, recorded.donors[places]).row
-            effects = torch.zeros(len(pairs) * len(cells)).index_add(0, rows, reruns.first_order())
-            self._keep(pairs, cells, effects.view(len(pairs), -1))
+        def work(recorded: _Recorded, pairs: Numbers, runs: Numbers, advance: Advance) -> None:
+            reruns = self._reruns(recorded, runs, cells, 3 * aligned.windows[runs], advance)
+            rows = aligned.swaps(runs, cells, recorded.donors[runs]).row
+            effects = torch.zeros(len(runs) * len(cells)).index_add(0, rows, reruns.first_order())
+            changes = self.metric.change(recorded.before[runs], effects.view(len(runs), -1), runs)
+            self._keep(pairs, cells, changes)
 
         self._each_part("Screening", cells, 3 * float(aligned.windows.sum()), work)
 
     def _reruns(
-        self, recorded: _Recorded, places: Numbers, cells: Numbers, work: Tensor, advance: Advance
+        self, recorded: _Recorded, runs: Numbers, cells: Numbers, work: Tensor, advance: Advance
     ) -> Reruns:
-        """`work` has an entry per row: one for each pair and cell, or one for each pair."""
-        aligned, each = self.aligned, len(work) // len(places)
-        swaps = aligned.swaps(places + recorded.pairs.start, cells, recorded.donors[places])
-        places = places.repeat_interleave(each)
-        pairs = places + recorded.pairs.start
+        """`work` has an entry per row: one for each run and cell, or one for each run."""
+        aligned, each = self.aligned, len(work) // len(runs)
+        swaps = aligned.swaps(runs, cells, recorded.donors[runs])
+        runs = runs.repeat_interleave(each)
         return Reruns(
             recorded.recording,
             self._unembedding,
-            aligned.metric,
+            self.metric,
             self.write,
-            pairs,
-            recorded.recipients[places],
-            (aligned.common - aligned.lengths)[pairs],
+            runs,
+            recorded.recipients[runs],
+            (aligned.common - aligned.lengths)[runs],
             swaps._replace(row=swaps.row // (len(cells) // each)),
             BATCH * self._memory,
             lambda rows: advance(float(work[rows].sum())),
@@ -122,9 +122,9 @@ class Patcher:
         description: str,
         cells: Numbers,
         tokens: float,
-        work: Callable[[_Recorded, Numbers, Advance], None],
+        work: Callable[[_Recorded, Numbers, Numbers, Advance], None],
     ) -> None:
-        """Call `work` on a few pairs at a time, given by their places in their recording."""
+        """Call `work` on a few pairs at a time, with their runs."""
         aligned, everything = self.aligned, slice(0, len(self.total))
         room = max(2, int(RECORDING * self._memory / aligned.text_bytes))
         widest = aligned.widths.sum(2).max()
@@ -133,9 +133,9 @@ class Patcher:
             tokens += aligned.recorded_tokens(everything)
 
         def size(start: int) -> int:
-            texts = set()
+            texts = set[Text]()
             for pair in range(start, everything.stop):
-                texts |= {aligned.donors[pair], aligned.recipients[pair]}
+                texts.update(aligned.texts(slice(pair, pair + 1)))
                 if len(texts) > room:
                     return pair - start
             return everything.stop
@@ -144,8 +144,8 @@ class Patcher:
 
             def part(pairs: slice) -> None:
                 recorded = self._record(pairs, advance)
-                for places in torch.arange(len(recorded.before)).split(at_once):
-                    work(recorded, places, advance)
+                for some in torch.arange(pairs.start, pairs.stop).split(at_once):
+                    work(recorded, some, self.metric.runs(some), advance)
 
             remedy = "Use more gpus, a smaller dtype, fewer layers or the method exact"
             with within_memory(f'patch one pair of "{self.study.task.name}"', remedy):
@@ -157,22 +157,22 @@ class Patcher:
             return self._latest
         self._latest = None  # Its memory is needed for the next.
         aligned, study, texts = self.aligned, self.study, self.aligned.texts(pairs)
-        window, memory = int(aligned.windows[pairs].max()), RECORDING * self._memory
+        metric, runs = self.metric, torch.arange(len(aligned.lengths))[aligned.runs(pairs)]
+        window, memory = int(aligned.windows[runs].max()), RECORDING * self._memory
         recording = Recording(
             study.executor, texts, study.sites, study.layers, window, memory, advance
         )
         numbers = {text: number for number, text in enumerate(texts)}
         donors, recipients = (
-            torch.tensor([numbers[text] for text in side[pairs]])
+            torch.tensor([numbers.get(text, -1) for text in side])
             for side in (aligned.donors, aligned.recipients)
         )
-        metric, rows = aligned.metric, torch.arange(pairs.start, pairs.stop)
-        final = recording.final[:, -metric.width :]
-        after, before = (
-            metric(self._unembedding, final[side], recording.batch(side, 1), rows)
-            for side in (donors, recipients)
-        )
-        self.total[pairs] = self._finite(rows, after - before)
+        final, (after, before) = recording.final[:, -metric.width :], torch.zeros(2, len(donors))
+        metric.refer(runs, final[donors[runs]])
+        for scores, side in ((after, donors[runs]), (before, recipients[runs])):
+            scores[runs] = metric(self._unembedding, final[side], recording.batch(side, 1), runs)
+        total = metric.change(before[runs], (after - before)[runs], runs)
+        self.total[pairs] = self._finite(torch.arange(pairs.start, pairs.stop), total)
         self._latest = _Recorded(pairs, recording, donors, recipients, before)
         return self._latest
 

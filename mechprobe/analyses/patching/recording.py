@@ -101,7 +101,7 @@ class Recording:
         index = self.lengths[texts, None] + torch.arange(-tokens, 0)
         examples = [self.examples[text] for text in texts.tolist()]
         position = index - self._origins[texts, None]
-        return Batch(examples, self._tokens[texts, -tokens:], index >= 0, index, position)
+        return Batch(examples, self._tokens[texts, -tokens:], index >= 0, index, position, math.inf)
 
     def cache(self, texts: Rows, tokens: int, layers: Sequence[int]) -> Cache:
         """What comes before those tokens, in these layers."""

@@ -29,7 +29,7 @@ _SWAPS_AT_ONCE = 4096
 
 @dataclass(frozen=True)
 class Reruns:
-    """Rows to run. Each has its `pair`, a `recipient` text, and its entries in `swaps`.
+    """Rows to run. Each has its `run` of the metric, a `recipient` text, and its entries in `swaps`.
 
     A row's donor has the same tokens as its recipient up to the column `differs_at`. `memory` is
     the bytes that a batch may take, and `done` is told of the rows that are finished.
@@ -39,7 +39,7 @@ class Reruns:
     unembedding: Unembedding
     metric: Metric
     write: Write
-    pair: Rows
+    run: Rows
     recipient: Rows
     differs_at: Rows
     swaps: Swaps
@@ -68,7 +68,7 @@ class Reruns:
             rows = order[part][first[order[part]].argsort(stable=True)]
             width, texts = int(tokens[rows].max()), self.recipient[rows]
             final = self._run(texts, width, first[rows], _of_rows(swaps, rows, count, width))
-            after = self.metric(self.unembedding, final, recording.batch(texts, 1), self.pair[rows])
+            after = self.metric(self.unembedding, final, recording.batch(texts, 1), self.run[rows])
             changes[rows] = after - before[rows]
             self.done(rows)
 
@@ -96,7 +96,7 @@ class Reruns:
         def work(part: slice) -> None:
             rows = order[part]
             width, texts = int(tokens[rows].max()), self.recipient[rows]
-            gradients = self._gradients(texts, width, self.pair[rows])
+            gradients = self._gradients(texts, width, self.run[rows])
             own = numbers[torch.isin(swaps.row, rows)]
             for point, entries in _of_rows(swaps, rows, count, width).by_point(recording):
                 if (gradient := gradients[point.site, point.layer]) is None:
@@ -177,7 +177,7 @@ class Reruns:
 
     @torch.enable_grad()
     def _gradients(
-        self, texts: Rows, width: int, pairs: Rows
+        self, texts: Rows, width: int, runs: Rows
     ) -> dict[tuple[str, int], Activation | None]:
         recording, first = self.recording, min(self.recording.layers)
         batch, nudges = recording.batch(texts, width), {}
@@ -194,7 +194,7 @@ class Reruns:
             entering = first, recording.values[STREAM, first - 1][texts, -width:]
             cache = recording.cache(texts, width, range(first, recording.cfg.n_layers))
             stream = recording.executor.run(batch, hooks, entering=entering, cache=cache)
-        total = self.metric(self.unembedding, stream[:, -self.metric.width :], batch, pairs).sum()
+        total = self.metric(self.unembedding, stream[:, -self.metric.width :], batch, runs).sum()
         found = torch.autograd.grad(total, list(nudges.values()), allow_unused=True)
         return dict(zip(nudges, found, strict=True))
 

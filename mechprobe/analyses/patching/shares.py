@@ -1,12 +1,10 @@
 """Shares: an effect as a part of what swapping the whole prompt does."""
 
-from collections.abc import Sequence
-
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechprobe.analyses.patching.pairs import FEWEST_GROUPS
+from mechprobe.analyses.patching.pairs import FEWEST_GROUPS, Pairs
 from mechprobe.stats.intervals import interval
 
 # A smaller total, in nats, changes the odds of the answers by about a tenth or less.
@@ -33,8 +31,10 @@ def pointwise_shares(scores: Scores, total: Total, out: Scores | None = None) ->
     return out
 
 
-def distinguishes(total: Total, groups: Sequence[str]) -> bool:
+def distinguishes(total: Total, pairs: Pairs) -> bool:
     """Whether a donor's prompt clearly moves the model towards the donor's answer."""
+    total, groups = pairs.sign * total, pairs.groups
+    least = _LEAST_TOTAL if pairs.metric.measure.unit == "nats" else 0
     mean, low, _ = interval(total[:, None], groups)
     always = len(set(groups)) < FEWEST_GROUPS and bool((total > 0).all())
-    return bool(mean >= _LEAST_TOTAL) and (bool(low > 0) or always)
+    return bool(mean >= least) and (bool(low > 0) or always)

@@ -17,7 +17,7 @@ class Swaps(NamedTuple):
     """A table with an entry per token, or per token and head or neuron, that is replaced.
 
     A `row` is one patched run, of a `pair` at one `cell` or several. `site` numbers the recording's
-    sites, and `donor` its texts. `token` and the donor's `source` count back from the end, where the last is -1.
+    sites, and `donor` its texts. `token` and the donor's `source` count back from the last, at -1.
     """
 
     row: Column

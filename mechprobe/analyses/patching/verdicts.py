@@ -43,7 +43,7 @@ def with_verdicts(
     """Patch the cells of a probe's map, and add each one's `verdict` and `patch_` measures."""
     analysis = patch_for_verdicts(seed, method, max_pairs)
     patcher, screened = analysis.measure(study)
-    patched, pairs = analysis.mapped(patcher, screened), patcher.aligned.pairs
+    patched, pairs = analysis.mapped(study, patcher, screened), patcher.aligned.pairs
     dims, attributes = patched.low.dims, {}
     verdicts = np.full(patched.low.shape, "")
     if patched.attrs["distinguishes"]:
