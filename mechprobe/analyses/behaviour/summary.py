@@ -134,7 +134,7 @@ class DoseSummary(Summary):
             f'"{about[side]}"' for side in ("answer", "rival") if about[side]
         )
         note = (
-            f"The change from the model with no steering, for {weighed or 'the answers of the task'}. "
+            f"The change from the model with no steering, for {weighed or 'each answer'}. "
             "Damage to other tokens counts the answer and its rival as one outcome. Bands are 95% "
             "intervals, each for its own strength."
         )

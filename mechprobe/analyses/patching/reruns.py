@@ -29,7 +29,7 @@ _SWAPS_AT_ONCE = 4096
 
 @dataclass(frozen=True)
 class Reruns:
-    """Rows to run. Each has its `run` of the metric, a `recipient` text, and its entries in `swaps`.
+    """Rows to run. Each has its `run` of the metric, a `recipient` text, and entries in `swaps`.
 
     A row's donor has the same tokens as its recipient up to the column `differs_at`. `memory` is
     the bytes that a batch may take, and `done` is told of the rows that are finished.
