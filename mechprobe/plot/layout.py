@@ -10,7 +10,6 @@ from matplotlib import colormaps
 from matplotlib.colors import Colormap, ListedColormap, to_rgba
 from numpy.typing import ArrayLike
 
-from mechprobe.analyses.probing.summary import BEYOND
 from mechprobe.locations.sites import site_axis, site_title
 from mechprobe.results.cells import ranked, step_titles
 from mechprobe.results.measures import Measure
@@ -98,9 +97,8 @@ def scale_of(measure: Measure, values: ArrayLike) -> Scale:
     lowest, highest = float(finite.min(initial=0)), float(finite.max(initial=0))
     if measure.two_sided:
         reach = max(-lowest, highest, (measure.maximum or 0) / 10 or measure.least) or 1
-        return Scale(
-            centre - reach, centre + reach, colormaps["RdBu"], measure.label, measure.percent
-        )
+        low, high = centre - reach, centre + reach
+        return Scale(low, high, colormaps["RdBu"], measure.label, measure.percent)
     if (high := measure.maximum or max(highest, measure.least)) <= 0:
         return Scale(lowest or -1, 0, colormaps["YlGnBu"], measure.label)
     # Values below zero turn grey, down to at most minus `high`.
@@ -119,7 +117,7 @@ def panels_of(result: xr.Dataset) -> tuple[list[Panel], Across]:
     down = part if part in rest else rest[-1] if rest else ""
     split = [axis for axis in rest if axis != down]
     cells = scores(result).copy(data=np.arange(result.low.size).reshape(scores(result).shape))
-    grid = cells.transpose(*split, *filter(None, [down]), across).values
+    grid = cells.transpose(*split, ..., across).values
     grid = grid.reshape(-1, result.sizes.get(down, 1), result.sizes[across])
 
     title, rows, roles = "", [""], [""]
@@ -128,8 +126,8 @@ def panels_of(result: xr.Dataset) -> tuple[list[Panel], Across]:
         roles = result.role.values.tolist() if down == "position" else [""] * len(rows)
     kept = list(range(len(rows)))
     if len(rows) > _MOST_ROWS and down != "position":
-        steps = dict.fromkeys(cell.where[down] for cell in ranked(result, 20 * _STRONGEST_ROWS))
-        kept = result.get_index(down).get_indexer(list(steps)[:_STRONGEST_ROWS]).tolist()
+        strongest = dict.fromkeys(cell.where[down] for cell in ranked(result, 20 * _STRONGEST_ROWS))
+        kept = list(map(result[down].values.tolist().index, strongest))[:_STRONGEST_ROWS]
         title += f" (the {len(kept)} strongest of {len(rows):,})"
     rows, roles = [rows[row] for row in kept], [roles[row] for row in kept]
 
@@ -140,18 +138,10 @@ def panels_of(result: xr.Dataset) -> tuple[list[Panel], Across]:
         Panel(" at ".join(words), title, rows, roles, own[kept])
         for words, own in zip(itertools.product(*names), grid, strict=True)
     ]
-    steps = result[across].values
+    title = axis_title(result, across)
     if across.endswith("layer"):
-        return panels, Across(axis_title(result, across), steps.tolist(), [])
-    places = list(range(len(steps)))
-    return panels, Across(axis_title(result, across), places, _step_names(result, across))
-
-
-def control_title(control: str) -> str:
-    """A control in words."""
-    if control in BEYOND:
-        return f"bits beyond {BEYOND[control]}"
-    return f"control: {control.replace('_', ' ')}"
+        return panels, Across(title, result[across].values.tolist(), [])
+    return panels, Across(title, list(range(result.sizes[across])), _step_names(result, across))
 
 
 def _step_names(result: xr.Dataset, axis: str) -> list[str]:
