@@ -29,6 +29,7 @@ def command(llama_folder, table, tmp_path, capsys):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "flags", "options"),
     [
@@ -42,6 +43,8 @@ def command(llama_folder, table, tmp_path, capsys):
             "--sites head_out --method screened --max-pairs 12",
             {"sites": "head_out", "method": "screened", "max_pairs": 12},
         ),
+        ("patch", "--sites neuron --layers 2", {"sites": "neuron", "layers": 2}),
+        ("lens", "--sites neuron", {"sites": "neuron"}),
         ("lens", "--skip mlp_out:1", {"edits": mp.Skip("mlp_out", 1)}),
     ],
 )
@@ -57,6 +60,7 @@ def test_a_command_gives_its_functions_result_and_resumes(
     assert "0 new, 1 already done" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_dry_run_gives_about_the_tokens_that_patching_then_runs(command, monkeypatch):
     out = command("patch", "--positions", "all", "--dry-run")[1]
     planned, counted = int(re.search(r"([\d,]+) to run", out)[1].replace(",", "")), []
