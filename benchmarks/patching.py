@@ -20,7 +20,7 @@ from transformer_lens import patching
 
 import mechprobe as mp
 from mechprobe.models.model import Model
-from mechprobe.prompts.answers import answer_ids
+from mechprobe.prompts.answers import encode_answers
 from mechprobe.prompts.encode import encode
 
 # Twins, each of 14 tokens for GPT-2.
@@ -32,10 +32,10 @@ def theirs(model: Model, task: mp.ProbeTask, ours: xr.Dataset, cells: int) -> tu
     """Their seconds for our whole map, and how far their sample is from our measured cells."""
     hooked, clock, random = model.hooked, Clock(), np.random.default_rng(0)
     prompts = encode(task, model.tokenizer, model.cfg)
-    ids, answers = prompts.input_ids, answer_ids(prompts, model.tokenizer, model.cfg)
+    ids, answers = prompts.input_ids, encode_answers(prompts, model.tokenizer, model.cfg).own
     sides = ours.donor.values, ours.recipient.values
     donors, recipients = (torch.tensor([ids[i] for i in side]) for side in sides)
-    rivals = torch.tensor([[answers[i][0] for i in side] for side in sides]).T
+    rivals = torch.tensor([[answers[i][0][0] for i in side] for side in sides]).T
 
     def metric(logits: torch.Tensor) -> torch.Tensor:
         return -logits[:, -1].gather(1, rivals).diff().mean()

@@ -12,7 +12,7 @@ from tyro.conf import OmitArgPrefixes
 import mechprobe as mp
 from mechprobe.arguments import several
 from mechprobe.cli.command import Command, warn_of
-from mechprobe.cli.flags import Where, flag, given_flags
+from mechprobe.cli.flags import Where, flag, given_flags, read_metric
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.positions import LAST
 from mechprobe.locations.spans import QUESTION
@@ -129,10 +129,15 @@ class Patch(Command):
     # of one group with different answers are paired, in both directions.
     pairs: str | None = None
     max_pairs: int | None = None  # Take at most this many pairs, spread over the groups.
+    # logit_diff, prob_diff, log_prob, kl, or a function of yours as FILE.py:NAME. The default is
+    # logit_diff, or log_prob where the answer has no rival.
+    metric: str | None = None
+    mode: Literal["denoising", "noising"] = "denoising"  # noising makes --corrupted the donor.
     together: bool = False  # Patch all positions at once. With --positions all: every token.
 
     def options(self) -> dict[str, Any]:
-        return super().options() | {"pairs": None if self.pairs is None else _pairs(self.pairs)}
+        pairs = None if self.pairs is None else _pairs(self.pairs)
+        return super().options() | {"pairs": pairs, "metric": read_metric(self.metric)}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """Flags that several commands share, in groups. Nothing here imports torch."""
 
 import dataclasses
+import runpy
 from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,6 +78,20 @@ class Sweeping:
     ray: str | None = None  # Run on Ray: local, auto, or a head node's HOST:PORT.
     # On Ray, the copies of each model. The default fills the GPUs, or else is one per node.
     replicas: int | None = None
+
+
+def read_metric(text: str | None) -> Any:
+    """A metric's name as it is, and FILE.py:NAME as that function."""
+    file, _, name = (text or "").rpartition(":")
+    if not file:
+        return text
+    if not Path(file).is_file():
+        raise MechprobeError(f"--metric: {file} doesn't exist. Give FILE.py:NAME, or a metric.")
+    if not callable(function := runpy.run_path(file).get(name)):
+        raise MechprobeError(
+            f"--metric: {file} has no function {name}. Define {name}(logits, rows)."
+        )
+    return function
 
 
 def flag(parameter: str) -> str:

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 import mechprobe as mp
 from mechprobe.engine.batches import Batching, for_each_batch
 from mechprobe.models import DEFAULT_MODEL
-from mechprobe.prompts.answers import encode_answer
+from mechprobe.prompts.answers import encode_answers
 from mechprobe.prompts.encode import encode
 from tests.checkpoints import llama_tokenizer
 
@@ -110,7 +110,10 @@ def test_a_long_prompt_is_an_error_that_names_its_row(task):
 def test_an_answer_is_encoded_as_it_follows_the_cue(task):
     prompts = encode(task, BASE, CFG)
     whole = BASE(f"{body(task)}\nAnswer: red door")["input_ids"]
-    assert prompts.input_ids[0] + encode_answer(prompts.endings[0], "red door", BASE) == whole
+    assert [
+        *prompts.input_ids[0],
+        *encode_answers(prompts, BASE, CFG, given=["red door", None]).own[0][0],
+    ] == whole
 
 
 def test_running_out_of_gpu_memory_halves_the_batch(task):

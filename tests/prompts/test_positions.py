@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import mechprobe as mp
-from mechprobe.prompts.answers import encode_answer
+from mechprobe.prompts.answers import encode_answers
+from mechprobe.prompts.encode import encode
 from tests import oracle
 
 POSITIONS = ["city:first", "city:last", "city", "paint", "last"]
@@ -140,11 +141,15 @@ def test_rows_that_lack_a_span_are_named_or_dropped_and_counted(llama, task):
         ("City:\n", "New York", "New York"),
         ("日本の首都は", "東京", "東京"),
         ("The year", "1066", " 1066"),
+        ('It says "', "red", "red"),
+        ('It says "a"', "red", " red"),
+        ("The answer is (", "A", "A"),
     ],
 )
 def test_an_answer_follows_after_one_space_where_one_belongs(pair, prompt, answer, written):
     tokenizer = pair[0].tokenizer
-    ids = tokenizer(prompt)["input_ids"] + encode_answer(prompt, answer, tokenizer)
+    prompts = encode(mp.ProbeTask(prompts=[prompt], answers=[answer]), tokenizer, pair[0].cfg)
+    ids = [*prompts.input_ids[0], *encode_answers(prompts, tokenizer, pair[0].cfg).own[0][0]]
     assert tokenizer.decode(ids, skip_special_tokens=True) == prompt + written
 
 
