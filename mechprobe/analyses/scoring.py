@@ -43,8 +43,9 @@ def make_metric(
     examples: Sequence[int],
     answers: Sequence[Aliases],
     rivals: Sequence[Aliases],
+    others: Sequence[int] | None = None,
 ) -> Metric:
-    """Each row is scored as one of `examples`, with its answer against its rival.
+    """Each row is scored as one of `examples`: its answer against its rival, or that of `others`.
 
     The default is `logit_diff`, or `log_prob` where there are no rivals.
     """
@@ -62,7 +63,9 @@ def make_metric(
         raise MechprobeError(f"{task.where_all(lacking)}: the example has no rival. {remedy}.")
     contrasts = list(map(contrast, answers, rivals))
     if bad := [row for row, each in enumerate(contrasts) if each is None]:
-        where = task.where_all(sorted({examples[row] for row in bad}))
+        where = task.where_all(
+            sorted({side[row] for side in (examples, others or examples) for row in bad})
+        )
         raise MechprobeError(f"{where}: {never_part(setup, answers[bad[0]], rivals[bad[0]])}")
     return (ProbDiff if metric == "prob_diff" else LogitDiff)(list(filter(None, contrasts)))
 

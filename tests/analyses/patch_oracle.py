@@ -75,6 +75,12 @@ def patched(reference, tokenizer, task, result, ids, tokens, edit=lambda i: (), 
             key = axes[0][index[0]], axes[1][index[1]]
             source, target = (tokens(i, index[2]) for i in (d, r))
             if len(source) == len(target):
+                if all(own[-1] in (-1, len(ids[i]) - 1) for i, own in ((d, source), (r, target))):
+                    # The last token covers those that the answers share.
+                    source, target = (
+                        [*own, *range(len(ids[i]), len(ids[i] + shared))]
+                        for i, own in ((d, source), (r, target))
+                    )
                 value = donated[key][(source, *index[3:])]
 
                 def swap(x, at=(target, *index[3:]), value=value):

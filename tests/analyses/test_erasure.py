@@ -32,6 +32,7 @@ def plain_score(model, task, edits, examples):
         for answer in ANSWERS:
             reply = model.tokenizer(answer, add_special_tokens=False)["input_ids"]
             batch = make_batch(under.prompts, [example], appended={example: reply[:-1]})
+            batch = dataclasses.replace(batch, opening=0)  # These answers don't all begin alike.
             logits = model.hooked.run_with_hooks(batch.tokens, fwd_hooks=under.hooks(batch))[0]
             totals.append(logits[-len(reply) :].log_softmax(-1)[range(len(reply)), reply].sum())
         scores.append(torch.stack(totals).log_softmax(0)[example % 3] / math.log(2))

@@ -81,19 +81,20 @@ def test_sums_hold_at_spans_and_under_edits(llama, contested):
     assert heads.isnull().all("head").values.ravel().tolist() == [False, True, False]
 
 
-def test_with_no_rival_it_gives_the_log_probability_and_rank(llama, reference, twins, contested):
+def test_with_no_rival_it_gives_the_log_probability_and_rank(llama, reference, twins):
     read = lens(llama, twins)
     assert read.p_value.isnull().all() and read.log_prob.shape == (1, 3, 1)
     parts = lens(llama, twins, ["attn_out", "mlp_out"])
     centred = parts.pointwise.sum(["site", "layer"]) + parts.embedding + parts.bias
-    for i, (logits, _, (a, _)) in enumerate(passes(reference, llama.tokenizer, contested)):
-        assert read.pointwise[i, 0, 2, 0] == pytest.approx(
-            logits.log_softmax(0)[a].item(), abs=1e-4
-        )
-        assert (
-            read.pointwise_rank[i, 0, 2, 0] == logits.argsort(descending=True).tolist().index(a) + 1
-        )
-        assert centred[i, 0] == pytest.approx(float(logits[a] - logits.mean()), abs=1e-4)
+    for i, (prompt, (answer,)) in enumerate(zip(twins.prompts, twins.answers, strict=True)):
+        start, whole = (llama.tokenizer(t)["input_ids"] for t in (prompt, f"{prompt} {answer}"))
+        steps = [(run(reference, whole[:n])[0], whole[n]) for n in range(len(start), len(whole))]
+        log_prob = sum(float(logits.log_softmax(0)[a]) for logits, a in steps)
+        assert read.pointwise[i, 0, 2, 0] == pytest.approx(log_prob, abs=1e-4)
+        ranks = [logits.argsort(descending=True).tolist().index(a) + 1 for logits, a in steps]
+        assert read.pointwise_rank[i, 0, 2, 0] == max(ranks)
+        logit = sum(float(logits[a] - logits.mean()) for logits, a in steps)
+        assert centred[i, 0] == pytest.approx(logit, abs=1e-4)
     np.testing.assert_array_equal(read["rank"], read.pointwise_rank.median("example"))
 
 

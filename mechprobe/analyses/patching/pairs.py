@@ -120,8 +120,9 @@ def pair_up(
             "a group count as one. Add examples in other words."
         )
     scored, others = (recipients, donors) if noising else (donors, recipients)
-    rivals = [answers.rivals[i] for i in scored] if in_rows else [answers.own[i] for i in others]
-    made = make_metric(metric, setup, scored, [answers.own[i] for i in scored], rivals)
+    own, against = [answers.own[i] for i in scored], None if in_rows else others
+    rivals = [answers.own[i] for i in against] if against else [answers.rivals[i] for i in scored]
+    made = make_metric(metric, setup, scored, own, rivals, against)
     notes += opening_notes(made, "pairs")
     sign = -1 if noising and metric != "kl" else 1
     setup = setup.of_task(task.with_corrupted_examples()) if in_rows else setup
