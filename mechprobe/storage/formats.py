@@ -54,12 +54,6 @@ def _activations_2(record: dict[str, Any]) -> dict[str, Any]:
     return record | added | {"attributes": attributes}
 
 
-def _tasks_3(cells: dict[str, Any]) -> dict[str, Any]:
-    """Before version 3, a column with one of these names was the user's own."""
-    added = ("corrupted", "answer_ids", "rival_ids", "bos", "space")
-    return {f"original_{key}" if key.lower() in added else key: cell for key, cell in cells.items()}
-
-
 RESULT = Format("result", (result_2, result_3))
 CELLS = Format("cells table")
 SWEEP_TABLE = Format("sweep table")
@@ -69,6 +63,6 @@ ADAPTER = Format("adapter", (_only_adds,))
 PROBES = Format("probes")
 TOY = Format("toy")
 TOY_SUMMARY = Format("toy summary")
-TASKS = Format("task file", (_only_adds, _tasks_3))
+TASKS = Format("task file", (_only_adds, _only_adds))
 FACTS = Format("facts file")
 JOURNAL = Format("journal")

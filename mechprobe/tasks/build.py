@@ -90,8 +90,9 @@ class _Builder:
 
     def _own(self, name: str) -> str:
         """A column that is ours only in a file that mechprobe wrote, if the task fills it in."""
-        ours = self.stored and any(row.text(name) for row in self.rows)
-        return self._use(name) if ours else ""
+        since = 2 if name == "chat" else 3  # In earlier versions, it was one of the user's.
+        cells = (row.cell(name) for row in self.rows if row.stored >= since)
+        return self._use(name) if any(cell not in (None, "", []) for cell in cells) else ""
 
     def _setting(self, name: str) -> bool | None:
         return _SIDES.get(self.rows[0].text(self._own(name)).casefold())

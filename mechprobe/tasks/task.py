@@ -201,6 +201,26 @@ class Task:
         """As `answer_ids_of`, for the rival."""
         return as_list(self.rival_ids[example]) if self.rival_ids else []
 
+    def column(self, name: str) -> list[Any]:
+        """Each example's cell in a column of its table: its label, a target, or an unread one.
+
+        Cells of CSV and JSON files are text. An empty one is None.
+
+        Example:
+            years = torch.tensor([int(year) for year in task.column("year")])
+        """
+        rows = self.other_columns or ()
+        if any(name in cells for cells in rows):
+            return [cells.get(name) for cells in rows]
+        own = {"label": self.labels, "group": self.groups, **self.targets}
+        if not own.get(name):
+            known = [*filter(own.get, own), *(key for cells in rows for key in cells)]
+            raise MechprobeError(
+                f'Task "{self.name}" has no column {name!r}. Choose from '
+                f"{list(dict.fromkeys(known))}. Those that an option named are its fields."
+            )
+        return list(own[name] or ())
+
     def parts_of(self, example: int) -> list[str]:
         """An example's own texts, in the order in which the model reads them."""
         if self.input_ids:

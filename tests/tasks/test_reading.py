@@ -166,7 +166,7 @@ BAD = {
     "no-label.csv": ("question,evidence,lable\nQ,e,l\n", "no \"label\" column; it has .*'lable'"),
     "slip.csv": (TOP + "Who?,e,l\nwho,e,l\n", 'row 3: "who" differs from "Who\\?" in row 2'),
     "slip-in-name.csv": ("task," + TOP + "t,Q,e,l\nT.,Q,e,l\n", "only in case"),
-    "newer.csv": ("format_version," + TOP + "3,Q,e,l\n", "format version is 3"),
+    "newer.csv": ("format_version," + TOP + "4,Q,e,l\n", "format version is 4"),
     "broken.jsonl": (lines() + '{"task": \n', "line 5, column 1: this is not valid JSON"),
     "nested.json": ("[" * 100_000, "nested too deeply"),
     "cut.xlsx": (workbook([HEADER, *ROWS])[:300], "damaged"),

@@ -40,7 +40,7 @@ def test_ids_make_the_same_kind_of_task_as_text():
     assert (task.labels, task.tokens) == (["1", "1"], ["i", "j"])
 
 
-@pytest.mark.parametrize("mixed", [{"input_ids": [[1]], "answer_ids": [2]}, {"answer_ids": [2]}])
+@pytest.mark.parametrize("mixed", [{"input_ids": [[1]], "answer_ids": [2]}, {"tokens": ["a"]}])
 def test_text_and_ids_are_not_mixed(mixed):
     with pytest.raises(mp.MechprobeError, match="either text or ids"):
         mp.ProbeTask(prompts=["Oslo is in"], **mixed)

@@ -86,4 +86,4 @@ def _migrated(row: Row, layout: Layout) -> Row:
         return row
     cells = layout.format.migrate(row.cells, version, row.source)
     exact = str(row.cell(VERSION_COLUMN)) == str(version)
-    return Row(row.source, row.number, cells, row.header, stored=True, exact=exact)
+    return Row(row.source, row.number, cells, row.header, stored=version, exact=exact)

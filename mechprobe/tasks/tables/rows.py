@@ -35,15 +35,15 @@ _NOT_FLAT = Unusable("holds lists inside a list. Give one flat list.")
 class Row:
     """One row's cells, by the keys of its header.
 
-    A `stored` row is one that mechprobe wrote. It is `exact`, so that nothing in it is tidied,
-    unless another program has saved it since.
+    `stored` is the format version of a row that mechprobe wrote, and else 0. Such a row is `exact`,
+    so that nothing in it is tidied, unless another program has saved it since.
     """
 
     source: str
     number: int
     cells: Mapping[str, Any]
     header: Header | None = None
-    stored: bool = False
+    stored: int = 0
     exact: bool = False
 
     def error(self, message: str) -> MechprobeError:
