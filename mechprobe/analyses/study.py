@@ -45,6 +45,11 @@ class Scope(Cells):
         if self.template is not None:
             check_template(self.template)
 
+    @property
+    def reads_next_token(self) -> bool:
+        """Whether it scores what follows the prompt. A chat's reasoning is then turned off."""
+        return False
+
     def positions_used(self) -> list[Positions]:
         """All that must be found in each prompt."""
         return [self.positions]
@@ -66,7 +71,8 @@ class Setup:
         self.sites, self.layers = scope.of_model(cfg)
         self.edits = as_edits(edits, cfg)
         self.task = scope.matched(task, self.edits)
-        self.prompts = encode(self.task, tokenizer, cfg, scope.template)
+        next_token = scope.reads_next_token
+        self.prompts = encode(self.task, tokenizer, cfg, scope.template, next_token=next_token)
         self.positions = scope.positions or default_positions(self.prompts)
         self._check_edits()
 
@@ -199,6 +205,7 @@ class Study(Setup):
     def _warnings(self) -> Iterator[str]:
         model = self.model
         yield from audit(self.task)
+        yield from self.prompts.notes
         yield from model.warnings
         if model.is_folded:
             yield (

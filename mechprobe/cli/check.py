@@ -5,12 +5,14 @@ from json import dumps
 from typing import TYPE_CHECKING, Any
 
 from mechprobe.cli.reading import Reading, ReadingFlags
+from mechprobe.locations.spans import ASSISTANT, REPLY, SYSTEM, THINKING, USER
 from mechprobe.text import visible
 
 if TYPE_CHECKING:
     from mechprobe.tasks.task import Task
 
 _MOST_TOLD_IN_FULL, _MOST_LISTED = 5, 60
+_SPAN_LENGTH = 80
 
 
 def check(tasks: str, /, json: bool = False, reading: ReadingFlags = Reading()) -> None:
@@ -61,7 +63,10 @@ def _in_brief(task: "Task") -> str:
 
 
 def _in_full(task: "Task") -> list[str]:
-    if task.prompts:
+    if task.messages:
+        roles = ", ".join(turn.message["role"] for turn in task.turns_of(0))
+        asked = f"first conversation: {roles}"
+    elif task.prompts:
         asked = f'first prompt: "{task.prompts[0]}"' + ", in the chat template" * task.chat
     elif task.shared_question:
         asked = f"question: {task.question}"
@@ -72,9 +77,19 @@ def _in_full(task: "Task") -> list[str]:
     lines = [asked, _predicted(task), f"groups: {groups or len(task)}{how}"]
     if task.is_test:
         lines.append(f"split: {len(task) - sum(task.is_test)} training, {sum(task.is_test)} test")
-    for name in task.spans:
-        start, stop = task.select([0]).locate(name)[0]
-        lines.append(f'span {name}: first "{task.text_of(0)[start:stop]}"')
+    if task.corrupted:
+        lines.insert(1, f'first corrupted: "{task.corrupted[0]}"')
+    for name in task.span_names:
+        shown = name in task.spans or name in (SYSTEM, ASSISTANT, REPLY, THINKING)
+        if shown or (name == USER and task.messages):
+            found = ((task.text_of(i), place) for i, place in enumerate(task.find(name)))
+            text = next((text[slice(*place)] for text, place in found if place), "")
+            lines.append(
+                f'span {name}: first "{text[:_SPAN_LENGTH]}{"…" * bool(text[_SPAN_LENGTH:])}"'
+            )
+    if task.answer_ids:
+        rival = f", against {task.rival_ids_of(0)}" if task.rival_ids else ""
+        lines.append(f"first answer's ids: {task.answer_ids_of(0)}{rival}")
     if task.prompts and task.answers:
         rival = f", against {' or '.join(task.rivals[0])}" if task.rivals else ""
         lines.append(f"first answer: {' or '.join(task.answers[0])}{rival}")

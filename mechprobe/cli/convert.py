@@ -15,7 +15,6 @@ def convert(
     questions: tuple[str, ...] = (),
     questions_file: Path | None = None,
     answers: tuple[str, ...] = (),
-    encoding: str | None = None,
     reading: ReadingFlags = Reading(),
 ) -> None:
     """Write a clean task file from another, from bundled data or from Ju et al.'s folders.
@@ -26,7 +25,6 @@ def convert(
         questions: For a folder: each fact's question, in order.
         questions_file: For a folder: a text file with each fact's question on a line, in order.
         answers: For a folder with one fact: the answer that each file supports, in order.
-        encoding: The source's encoding, such as shift_jis, if it isn't Unicode or Windows-1252.
     """
     from mechprobe.datasets.bundled import BUNDLED_WRITER
     from mechprobe.tasks.audit import notes_of
@@ -37,11 +35,9 @@ def convert(
     if questions_file is not None:
         if questions:
             raise MechprobeError("Give either --questions or --questions-file, not both.")
-        lines = read_lines(questions_file, encoding)
+        lines = read_lines(questions_file, reading.encoding)
         questions = tuple(line.strip() for line in lines if line.strip())
-    tasks = reading.read(
-        source, questions=questions or None, answers=answers or None, encoding=encoding
-    )
+    tasks = reading.read(source, questions=questions or None, answers=answers or None)
     write_tasks(tasks, out, writer=BUNDLED_WRITER if BUNDLED_WRITER in tasks[0].source else "")
     for warning in notes_of(tasks):
         print(f"Warning: {visible(warning)}", file=sys.stderr)

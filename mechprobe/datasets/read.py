@@ -28,7 +28,7 @@ _Questions = str | Sequence[str] | Mapping[int, str] | None
 def read_tasks(
     source: "PathLike | pd.DataFrame",
     *,
-    prompt: str | None = None,
+    prompt: str | Sequence[str] | None = None,
     label: str | None = None,
     target: str | Sequence[str] | None = None,
     answer: str | None = None,
@@ -43,27 +43,35 @@ def read_tasks(
     rival_ids: str | None = None,
     bos: bool = False,
     space: bool | None = None,
+    separator: str | None = None,
+    reply: str | Sequence[str] | None = None,
+    messages: str | None = None,
+    system: str | None = None,
+    chat_options: Mapping[str, Any] | str | None = None,
     questions: _Questions = None,
     answers: Sequence[str] | None = None,
     encoding: str | None = None,
 ) -> list[Task]:
     """Read tasks, in the order of their first rows.
 
-    A table has a question and evidence on each row, or a prompt. A table of prompts is one task,
-    named after its file, unless it has a "task" column. `label`, `answer`, `rival` and `group`
-    default to the columns of those names, and "" leaves such a column unread.
+    A table has a question and evidence on each row, a prompt, or a conversation. A table of prompts
+    is one task, named after its file, unless it has a "task" column. `label`, `answer`, `rival` and
+    `group` default to the columns of those names, and "" leaves such a column unread. A dotted
+    name reaches into nested JSON.
 
     Args:
-        source: A CSV, TSV, JSON, JSON Lines, xlsx or Parquet file, gzipped or not; a DataFrame or
-            a `datasets.Dataset`; a folder of Ju et al.'s `fact_0.txt`, `fact_1.txt`, ...; or, where
-            no such file exists, a bundled name: "passwords", "binding" or "facts".
+        source: A CSV, TSV, JSON, JSON Lines, xlsx, Parquet or CoNLL-U file, gzipped or not; a
+            DataFrame or a `datasets.Dataset`; a folder of Ju et al.'s `fact_0.txt`, `fact_1.txt`,
+            ...; or, where no such file exists, a bundled name: "passwords", "binding" or "facts".
         prompt: The column of prompts, or text with `{column}` fields, each of which is a span.
-            A prompt reaches the tokenizer as it is.
+            A prompt reaches the tokenizer as it is. A list of columns gives an example for each,
+            labelled by the column's name and grouped by row.
         label: The column of classes.
         target: In place of `label`: one or more columns of numbers.
         answer: The column of what the model should say.
         rival: The column of the answer that it competes with.
-        spans: Columns whose text stands in the prompt. Its last occurrence is the span.
+        spans: Columns whose text stands in the prompt. Its last place is the span. The first
+            column fills a bare `{}` in a prompt.
         group: The column whose equal values never straddle a train/test split.
         split: The column that fixes the test rows: true or false, 1 or 0, test or train.
         chat: Put each prompt through the model's chat template.
@@ -73,6 +81,11 @@ def read_tasks(
         rival_ids: The same, in place of `rival`.
         bos: Put the tokenizer's BOS first, as TransformerLens does.
         space: Whether a space stands between a prompt and its answer. None leaves it to the model.
+        separator: What splits an answer into aliases: "|", or ";" where most cells have that.
+        reply: The column of a text that follows each prompt, or a list of them as for `prompt`.
+        messages: The column of conversations, as lists or JSON, if it isn't named "messages".
+        system: A system prompt that opens every conversation, or the column that holds one.
+        chat_options: Variables for the chat template, such as `{"enable_thinking": False}`.
         questions: For such a folder, which holds no questions: one per fact, in order, or a
             mapping from a fact's number to its question, which also picks the facts.
         answers: For such a folder with one fact: the answer that each file supports, in order.
@@ -88,23 +101,9 @@ def read_tasks(
         (passwords,) = mp.read_tasks("passwords")
         (cities,) = mp.read_tasks("cities.csv", prompt="statement", spans=["city"], group="city")
     """
-    options = ReadOptions(
-        prompt,
-        label,
-        _names(target),
-        answer,
-        rival,
-        _names(spans),
-        group,
-        split,
-        chat,
-        drop_unmatched,
-        corrupted,
-        answer_ids,
-        rival_ids,
-        bos,
-        space,
-    )
+    given = {name: value for name, value in locals().items() if name in ReadOptions.__annotations__}
+    lists = {name: _names(given[name]) for name in ("prompt", "target", "spans", "reply")}
+    options = ReadOptions(**given | lists)
     found = _open(source, questions, answers, encoding)
     if not isinstance(found, list):
         layout, rows = read_table(found, options.layouts(), encoding)

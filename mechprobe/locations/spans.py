@@ -3,6 +3,8 @@
 from typing import NamedTuple
 
 EVIDENCE, QUESTION, ANSWER, RIVAL = "evidence", "question", "answer", "rival"
+SYSTEM, USER, ASSISTANT = "system", "user", "assistant"
+PROMPT, REPLY, THINKING = "prompt", "reply", "thinking"
 
 
 class Span(NamedTuple):

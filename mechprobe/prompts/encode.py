@@ -1,22 +1,16 @@
 """From a task to token ids. Spans are found by their tokens' offsets in the prompt."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.positions import Role
-from mechprobe.locations.spans import Span
-from mechprobe.prompts.frame import (
-    CLOSED_BOOK_TEMPLATE,
-    DEFAULT_TEMPLATE,
-    Frame,
-    chat_frame,
-    template_frame,
-)
-from mechprobe.prompts.tokens import Token, covering, token_texts, tokenize, tokenize_framed
+from mechprobe.locations.spans import PROMPT, REPLY, Span
+from mechprobe.prompts.frame import CLOSED_BOOK_TEMPLATE, DEFAULT_TEMPLATE
+from mechprobe.prompts.tokens import token_texts
+from mechprobe.prompts.writer import Writer, Written
 from mechprobe.tasks.task import Task, check_is_task
 
 # Enough of a prompt's end to tell how an answer is tokenised after it.
@@ -31,7 +25,7 @@ class Prompts:
     question's first token, or its own first where it has no question. Where all prompts are the
     same from there on, `question` and `roles` name those tokens; otherwise they are empty. `spans`
     holds each span's tokens, or None where an example lacks it. An answer is tokenised after its
-    prompt's `ending`.
+    prompt's `ending`. Results keep the `notes` as warnings.
     """
 
     task: Task
@@ -43,6 +37,7 @@ class Prompts:
     spans: Mapping[str, list[Span | None]]
     endings: list[str]
     template: str
+    notes: list[str] = field(default_factory=list)
 
     @property
     def lengths(self) -> list[int]:
@@ -55,31 +50,14 @@ class Prompts:
         return not self.task.prompts
 
 
-class _Written(NamedTuple):
-    """A prompt's text and tokens, and the characters of each of the example's parts in it."""
+def encode(
+    task: Task, tokenizer: Any, cfg: Any, template: str | None = None, *, next_token: bool = False
+) -> Prompts:
+    """Tokenise every example for the model with this tokenizer and TransformerLens config.
 
-    text: str
-    tokens: list[Token]
-    parts: list[Span]
-    cue: str = ""
-
-    def tokens_of(self, characters: Span) -> Span | None:
-        """The tokens of a stretch of the task's `text_of` this example."""
-        return covering(self.tokens, Span(*map(self._in_prompt, characters)))
-
-    def token_at(self, character: int) -> int:
-        return next(i for i, token in enumerate(self.tokens) if token.stop > character)
-
-    def _in_prompt(self, offset: int) -> int:
-        for start, stop in self.parts[:-1]:
-            if offset <= stop - start:
-                return start + offset
-            offset -= stop - start + 1  # In `text_of`, a newline follows each part.
-        return self.parts[-1].start + offset
-
-
-def encode(task: Task, tokenizer: Any, cfg: Any, template: str | None = None) -> Prompts:
-    """Tokenise every example for the model with this tokenizer and TransformerLens config."""
+    `next_token` is for an analysis that reads the token after each prompt. It turns a chat's
+    reasoning off where the template can, since that token would else be `<think>`.
+    """
     check_is_task(task)
     if task.prompts and template is not None:
         raise MechprobeError(
@@ -90,9 +68,8 @@ def encode(task: Task, tokenizer: Any, cfg: Any, template: str | None = None) ->
         prompts = _encode_ids(task)
     else:
         template = (template or DEFAULT_TEMPLATE) if task.evidence else ""
-        parts = list(map(task.parts_of, range(len(task))))
         found = {name: task.find(name) for name in task.span_names}
-        prompts = _encode_text(task, parts, found, tokenizer, cfg, template)
+        prompts = _encode_text(task, found, tokenizer, cfg, template, next_token)
         _check_embeddings(prompts, cfg.d_vocab)
     _check_ids(task, cfg.d_vocab)
     check_context(prompts, cfg.n_ctx)
@@ -101,8 +78,7 @@ def encode(task: Task, tokenizer: Any, cfg: Any, template: str | None = None) ->
 
 def encode_closed_book(task: Task, tokenizer: Any, cfg: Any) -> Prompts:
     """Each example's question, with no evidence."""
-    parts = [["", task.question_of(example)] for example in range(len(task))]
-    return _encode_text(task, parts, {}, tokenizer, cfg, CLOSED_BOOK_TEMPLATE)
+    return _encode_text(task, {}, tokenizer, cfg, CLOSED_BOOK_TEMPLATE)
 
 
 def check_context(prompts: Prompts, context: int, reply: int = 0) -> None:
@@ -157,13 +133,13 @@ def _encode_ids(task: Task) -> Prompts:
 
 def _encode_text(
     task: Task,
-    parts: Sequence[list[str]],
     found: Mapping[str, list[Span | None]],
     tokenizer: Any,
     cfg: Any,
     template: str,
+    next_token: bool = False,
 ) -> Prompts:
-    """Tokenise each example's parts, and turn the spans `found` in characters into tokens."""
+    """Tokenise each example, and turn the spans `found` in characters into tokens."""
     if tokenizer is None or not getattr(tokenizer, "is_fast", False):
         raise MechprobeError(
             f"{cfg.model_name} has no tokenizer that gives offsets, so it can't read text. "
@@ -171,64 +147,45 @@ def _encode_text(
         )
     spans: dict[str, list[Span | None]] = {name: [] for name in found}
     prompts = Prompts(task, [], [], [], [], [], spans, [], template)
-    for example, written in enumerate(_write(task, parts, template, tokenizer, cfg)):
+    writer = Writer(task, tokenizer, cfg, template, next_token)
+    shares_ending = task.shared_question and not task.replies
+    for example in range(len(task)):
+        places = {name: place for name in found if (place := found[name][example])}
+        written = writer.write(example, places.values())
         ids = [token.id for token in written.tokens]
-        origin = written.token_at(written.parts[-1].start) if template else 0
+        origin = written.token_at(written.placed[1].written.start) if template else 0
         prompts.input_ids.append(ids)
         prompts.pieces.append(token_texts(tokenizer, written.text, written.tokens))
         prompts.origins.append(origin)
         prompts.endings.append(written.cue or written.text[-_ENDING_LENGTH:])
-        for name, places in found.items():
-            spans[name].append((place := places[example]) and written.tokens_of(place))
-        if task.shared_question and example == 0:
+        covered = _span_tokens(written, places, task)
+        for name in found:
+            spans[name].append(covered.get(name))
+        if shares_ending and example == 0:
             prompts.question.extend(prompts.pieces[0][origin:])
             prompts.roles.extend(_roles(written, task)[origin:])
-        elif task.shared_question and ids[origin:] != prompts.input_ids[0][prompts.origins[0] :]:
+        elif shares_ending and ids[origin:] != prompts.input_ids[0][prompts.origins[0] :]:
             raise MechprobeError(
                 f"{task.where(example)}: the end of the evidence changes how the question is "
                 "tokenised. Put a label such as 'Question: ' before {question} in the template."
             )
+    prompts.notes.extend(writer.notes())
     return prompts
 
 
-def _write(
-    task: Task, parts: Sequence[list[str]], template: str, tokenizer: Any, cfg: Any
-) -> Iterator[_Written]:
-    """Each prompt, in its frame where it has one, with exactly one BOS where the model has any."""
-    adds_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
-    # A TransformerLens model may be set to leave out the BOS that its tokenizer adds.
-    wants_bos = task.bos or (adds_bos and cfg.default_prepend_bos)
-
-    @cache
-    def frame_for(speakers: tuple[str, ...]) -> Frame:
-        if speakers:
-            frame = chat_frame(speakers, tokenizer, cfg.model_name)
-        else:
-            frame = template_frame(template, tokenizer)
-        # After a written BOS, LLaMA 2's `[INST]` would lose the space that it was trained with.
-        opening = frame.texts[0].removeprefix(tokenizer.bos_token if wants_bos else "")
-        return Frame((opening, *frame.texts[1:]), frame.cue)
-
-    for example, own in enumerate(parts):
-        if template or task.speakers_of(example):
-            frame = frame_for(task.speakers_of(example))
-            text, places = frame.fill(own)
-            tokens = tokenize_framed(tokenizer, text, places)
-            if wants_bos and tokens[0].id != tokenizer.bos_token_id:
-                tokens.insert(0, Token(tokenizer.bos_token_id, 0, 0))
-            yield _Written(text, tokens, places, frame.cue)
-        else:
-            (text,) = own
-            tokens = tokenize(tokenizer, text, specials=True)
-            kept = tokens[1:] if adds_bos and not wants_bos else tokens
-            if wants_bos and kept[0].id != tokenizer.bos_token_id:
-                kept.insert(0, Token(tokenizer.bos_token_id, 0, 0))
-            yield _Written(text, kept, [Span(0, len(text))])
+def _span_tokens(written: Written, places: dict[str, Span], task: Task) -> dict[str, Span | None]:
+    """A reply has every token that was generated, and its prompt all before, markup included."""
+    covered = {name: written.tokens_of(place) for name, place in places.items()}
+    if task.replies and REPLY not in task.spans:
+        reply = covered[REPLY] = written.generated or covered.get(REPLY)
+        if PROMPT not in task.spans:
+            covered[PROMPT] = Span(0, reply.start if reply else len(written.tokens))
+    return covered
 
 
-def _roles(written: _Written, task: Task) -> list[Role]:
+def _roles(written: Written, task: Task) -> list[Role]:
     """Each token's role, in a prompt that ends in the shared question."""
-    question = written.parts[-1]
+    question = written.placed[1].written
     start, end = question.start, len(written.text)
     places: dict[Role, list[Span]] = {
         "entity": [

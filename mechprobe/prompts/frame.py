@@ -1,15 +1,14 @@
-"""The text that stands around an example's parts: a template, or the markup of a chat."""
+"""The text that stands around a question and its evidence: a template, and any chat markup."""
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
-
-from jinja2 import TemplateError
+from dataclasses import dataclass, replace
+from typing import Self
 
 from mechprobe.errors import MechprobeError
-from mechprobe.locations.spans import Span
-from mechprobe.models.loading.tokenizer import apply_chat_template
+from mechprobe.locations.spans import ASSISTANT, USER, Span
+from mechprobe.prompts.chat import Chat
+from mechprobe.tasks.conversations import Message
 
 DEFAULT_TEMPLATE = (
     "Answer the question using only the evidence below.\n\n"
@@ -27,6 +26,10 @@ class Frame:
 
     texts: tuple[str, ...]
     cue: str = ""
+
+    def without_prefix(self, prefix: str) -> Self:
+        """The frame less a text that it may open with."""
+        return replace(self, texts=(self.texts[0].removeprefix(prefix), *self.texts[1:]))
 
     def fill(self, parts: Sequence[str]) -> tuple[str, list[Span]]:
         """The prompt, and the characters of each part in it."""
@@ -46,8 +49,8 @@ def check_template(template: str) -> None:
         )
 
 
-def template_frame(template: str, tokenizer: Any) -> Frame:
-    """Put the template through the tokenizer's chat template, where it has one.
+def template_frame(template: str, chat: Chat, opening: Sequence[Message]) -> Frame:
+    """Put the template through the tokenizer's chat template, if any, after the `opening` turns.
 
     A last line that ends in a colon is the template's own cue. Otherwise the cue is `Answer:`.
     """
@@ -57,40 +60,18 @@ def template_frame(template: str, tokenizer: Any) -> Frame:
     cue = ending.splitlines()[-1].strip() if ending.endswith(":") else ""
     ending = ending.removesuffix(cue)
     request = f"{body}{{question}}{ending.rstrip()}"
-    if tokenizer.chat_template:
-        text = _up_to_reply(request, tokenizer)
+    if chat.tokenizer.chat_template:
+        text = _up_to_reply([*opening, {"role": USER, "content": request}], chat)
     else:
         text = f"{body}{{question}}{ending}" if cue else f"{request}\n"
     return Frame(_around(text, ["{evidence}", "{question}"]), cue or _CUE)
 
 
-def chat_frame(speakers: Sequence[str], tokenizer: Any, model_name: str) -> Frame:
-    """The markup around a conversation in which these roles speak, one message each."""
-    if not tokenizer.chat_template:
-        raise MechprobeError(
-            f"{model_name} has no chat template. Leave chat out, or choose a chat model."
-        )
-    marks = [f"{{message{number}}}" for number in range(len(speakers))]
-    return Frame(_around(_render(speakers, marks, tokenizer), marks))
-
-
-def _up_to_reply(request: str, tokenizer: Any) -> str:
+def _up_to_reply(messages: list[Message], chat: Chat) -> str:
     """The conversation up to the assistant's first word, spaced as the model saw it in training."""
-    whole = _render(["user", "assistant"], [request, _CUE_MARK], tokenizer)
+    whole = chat.render([*messages, {"role": ASSISTANT, "content": _CUE_MARK}])
     text, found, _ = whole.rpartition(_CUE_MARK)
-    return text if found else _render(["user"], [request], tokenizer)
-
-
-def _render(speakers: Sequence[str], contents: Sequence[str], tokenizer: Any) -> str:
-    messages = [{"role": r, "content": c} for r, c in zip(speakers, contents, strict=True)]
-    try:
-        return apply_chat_template(
-            tokenizer, messages, tokenize=False, add_generation_prompt=speakers[-1] != "assistant"
-        )
-    except (TemplateError, ValueError) as error:
-        raise MechprobeError(
-            f"The model's chat template fails on one user turn: {error}. Mend or remove it."
-        ) from error
+    return text if found else chat.render(messages)
 
 
 def _around(text: str, marks: list[str]) -> tuple[str, ...]:

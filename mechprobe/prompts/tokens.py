@@ -19,13 +19,11 @@ class Token(NamedTuple):
         return any(self.start < stop and start < self.stop for start, stop in spans)
 
 
-def tokenize(
-    tokenizer: Any, text: str, *, as_text: bool = False, specials: bool = False, start: int = 0
-) -> list[Token]:
-    """With `as_text`, a written `<s>` is no special token. With `specials`, BOS may be added."""
+def tokenize(tokenizer: Any, text: str, *, as_text: bool = False, start: int = 0) -> list[Token]:
+    """The text's own tokens. With `as_text`, a written `<s>` is no special token."""
     encoded = tokenizer(
         text,
-        add_special_tokens=specials,
+        add_special_tokens=False,
         return_offsets_mapping=True,
         split_special_tokens=as_text,
         verbose=False,
@@ -48,6 +46,22 @@ def tokenize_framed(tokenizer: Any, text: str, users_text: Sequence[Span]) -> li
             tokens = tokenize(tokenizer, text[start : tokens[-1].stop], as_text=True, start=start)
         kept += tokens
     return kept
+
+
+def spell(tokenizer: Any, ids: Sequence[int], start: int) -> tuple[str, list[Token]]:
+    """The text of ids that continue a prompt of `start` characters, and their tokens."""
+    decode = tokenizer.backend_tokenizer.decode
+    # A first token would lose its leading space, so each is decoded after this one.
+    before = [token.id for token in tokenize(tokenizer, "a")]
+    skipped, text, tokens = len(decode(before, False)), "", list[Token]()
+    for count in range(1, len(ids) + 1):
+        waiting = ids[len(tokens) : count]
+        piece = decode([*before, *waiting], False)[skipped:]
+        # A character has up to 4 bytes, which may come in as many tokens.
+        if not piece.endswith("\ufffd") or len(waiting) == 4 or count == len(ids):
+            first, text = start + len(text), text + piece
+            tokens += [Token(token, first, first + len(piece)) for token in waiting]
+    return text, tokens
 
 
 def token_texts(tokenizer: Any, text: str, tokens: Sequence[Token]) -> list[str]:

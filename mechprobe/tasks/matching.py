@@ -70,26 +70,26 @@ def spans(text: str, alias: str) -> list[tuple[int, int]]:
     return [match.span() for match in found if alias and _is_whole(typed, *match.span())]
 
 
-def last_occurrence(text: str, wanted: str) -> Span | None:
-    """Where `wanted` last stands in the text, forgiving case, kinds of space and a final full stop.
+def occurrences(text: str, wanted: str) -> list[Span]:
+    """Where `wanted` stands in the text, forgiving case, kinds of space and a final full stop.
 
-    A closer match wins over a later one: whole words first, and then the same case.
+    Only the closest kind of match is given, and never a part of a word.
     """
     typed, forms = _typed(text), (unicodedata.normalize(f, wanted) for f in ("NFC", "NFD"))
     spellings = list(dict.fromkeys([wanted, *forms]))
     spellings += [s.rstrip()[:-1] for s in spellings if s.rstrip().endswith(".")]
     patterns = [r"\s+".join(map(re.escape, _typed(s).split())) for s in spellings if s.strip()]
-    for whole, pattern, flag in itertools.product((True, False), patterns, (re.NOFLAG, re.I)):
+    for pattern, flag in itertools.product(patterns, (re.NOFLAG, re.I)):
         found = [Span(*match.span(1)) for match in re.finditer(f"(?=({pattern}))", typed, flag)]
-        if found := [span for span in found if not whole or _is_whole(typed, *span)]:
-            return found[-1]
-    return None
+        if found := [span for span in found if _is_whole(typed, *span, marks_part=True)]:
+            return found
+    return []
 
 
 def place_of(text: str, given: str | tuple[int, int]) -> Span | None:
-    """Where a span lies, given its text or its offsets."""
+    """Where a span lies, given its offsets, or its text, of which the last place is taken."""
     if isinstance(given, str):
-        return last_occurrence(text, given)
+        return next(reversed(occurrences(text, given)), None)
     return Span(*given) if 0 <= given[0] < given[1] <= len(text) else None
 
 
@@ -153,7 +153,12 @@ def _keeps_case(alias: str) -> bool:
     return len(alias) <= 3 and alias.isupper() and alias.casefold() not in _VERDICTS
 
 
-def _is_whole(text: str, start: int, end: int) -> bool:
+def _is_whole(text: str, start: int, end: int, marks_part: bool = False) -> bool:
+    """With `marks_part`, a mark at either end is a word's edge, as in the "'s" of "Ada's"."""
+
+    def joined(neighbour: str, edge: str) -> bool:
+        return _joined(neighbour, edge) and (not marks_part or _joined(edge, neighbour))
+
     def prefixed() -> bool:  # A particle before a word of two letters often spells another word.
         return end - start > 2 and bool(_PARTICLES_BEFORE.search(text, max(start - 5, 0), start))
 
@@ -161,8 +166,8 @@ def _is_whole(text: str, start: int, end: int) -> bool:
         return "가" <= text[end] <= "힣" and bool(_PARTICLES_AFTER.match(text, end))
 
     return not (
-        (_joined(text[start - 1 : start], text[start]) and not prefixed())
-        or (_joined(text[end : end + 1], text[end - 1]) and not suffixed())
+        (joined(text[start - 1 : start], text[start]) and not prefixed())
+        or (joined(text[end : end + 1], text[end - 1]) and not suffixed())
         or _BEGAN_EARLIER.match(text, start)
         or _GOES_ON.match(text, end)
     )

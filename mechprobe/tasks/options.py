@@ -1,45 +1,33 @@
 """The options of `read_tasks`: which columns give the prompt, the label and the rest."""
 
-import re
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Self
+from typing import Any
 
 from mechprobe.errors import MechprobeError
+from mechprobe.tasks.patterns import Pattern
 from mechprobe.tasks.tables.columns import Layout
-from mechprobe.tasks.tables.rows import Row
 
-# A task file names a column after each target and span.
-TARGET, SPAN, OFFSETS = "target:", "span:", "offsets:"
-SPLIT = "split:is_test"
-PROMPTS, CONFLICTS = "table of prompts", "ConflictQA file"
+# A task file names a column after each target and span, as it does for `OFFSETS`.
+TARGET, SPAN, SPLIT = "target:", "span:", "split:is_test"
+PROMPTS, CHATS, CONFLICTS = "table of prompts", "table of conversations", "ConflictQA file"
 
 # The options that name columns, besides those that make prompts.
 _NAMING = (
-    "label",
-    "target",
-    "answer",
-    "rival",
-    "answer_ids",
-    "rival_ids",
-    "spans",
-    "group",
-    "split",
+    *("label", "target", "answer", "rival", "spans", "group", "split"),
+    *("answer_ids", "rival_ids", "reply", "messages"),
 )
-
-_FOR_PROMPTS = 'For prompts as they are, name their column with --prompt (prompt="...").'
-_FOR_BRACES = "A brace that is no field's can be doubled: {{ and }}."
-
-# No column's name is blank or in quotes, so braces around such text are JSON's or Python's.
-_FIELD = r"""\{ *([^{}"'\s][^{}"\n]*?) *\}"""
-_PIECE = re.compile(rf"\{{\{{|\}}\}}|{_FIELD}|[{{}}]")
+_FOR_PROMPTS = (
+    'Name the column of prompts with --prompt (prompt="..."), or of conversations with --messages.'
+)
+_FOR_BRACES = "A brace that is no field's can be doubled: {{ and }}. A bare {} needs --spans."
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ReadOptions:
     """How to read a table. `read_tasks` describes each field."""
 
-    prompt: str | None = None
+    prompt: tuple[str, ...] = ()
     label: str | None = None
     target: tuple[str, ...] = ()
     answer: str | None = None
@@ -54,13 +42,16 @@ class ReadOptions:
     rival_ids: str | None = None
     bos: bool = False
     space: bool | None = None
+    separator: str | None = None
+    reply: tuple[str, ...] = ()
+    messages: str | None = None
+    system: str | None = None
+    chat_options: Mapping[str, Any] | str | None = None
 
     def __post_init__(self) -> None:
-        for option in ("prompt", "corrupted", *_NAMING):
-            given = getattr(self, option)
-            names = given if option in ("target", "spans") else [] if given is None else [given]
-            if not all(isinstance(name, str) for name in names):
-                raise MechprobeError(f"{option} is {given!r}. Name columns of the table, as text.")
+        for option in ("prompt", "corrupted", "system", "separator", *_NAMING):
+            if not all(isinstance(name, str) for name in self._given(option)):
+                raise MechprobeError(f"{option} is {getattr(self, option)!r}. Give it as text.")
         if self.label and self.target:
             raise MechprobeError(
                 "--label gives classes and --target gives numbers. Give one of the two."
@@ -68,13 +59,21 @@ class ReadOptions:
         for role in ("answer", "rival"):
             if getattr(self, role) and getattr(self, f"{role}_ids"):
                 raise MechprobeError(f"Give --{role} for text or --{role}-ids for ids, not both.")
-        if self.prompt is not None and not self.prompt.strip():
+        if not all(map(str.strip, self.prompt)):
             raise MechprobeError("--prompt is empty. Give a column, or text with {column} fields.")
+        if self.prompt and self.messages:
+            raise MechprobeError("Give --prompt for text or --messages for turns, not both.")
+        if self.prompt[1:] and self.reply[1:]:
+            raise MechprobeError("Give several columns to --prompt or to --reply, not to both.")
 
-    @cached_property
-    def pattern(self) -> "Pattern":
-        """How a row gives its prompt."""
-        return Pattern.parse(self.prompt or "prompt")
+    @property
+    def alternatives(self) -> tuple[str, ...]:
+        """The columns of which each gives a row one example. It is empty where a row is one."""
+        return self.prompt if self.prompt[1:] else self.reply if self.reply[1:] else ()
+
+    def pattern(self, text: str) -> Pattern:
+        """How a row gives a prompt, by the text of `prompt` or `corrupted`."""
+        return Pattern.parse(text, self.spans[0] if self.spans else "")
 
     def column(self, option: str) -> str:
         """The column for "label", "answer", "rival" or "group". It is empty for none."""
@@ -85,61 +84,27 @@ class ReadOptions:
 
     def layouts(self) -> list[Layout]:
         """The kinds of table that these options can read. The first that fits is meant."""
-        named = (self.label, *self.target, self.answer, self.rival, *self.spans, self.group)
-        chosen = tuple(filter(None, (*named, self.split, self.answer_ids, self.rival_ids)))
-        chosen += Pattern.parse(self.corrupted).columns if self.corrupted else ()
-        if self.prompt is not None:
-            advice = _FOR_BRACES if "{" in self.prompt else ""
-            chosen = (*self.pattern.columns, *chosen)
+        patterns = map(self.pattern, filter(None, (*self.prompt, self.corrupted)))
+        named = (name for option in _NAMING for name in self._given(option) if name)
+        chosen = (*(column for pattern in patterns for column in pattern.columns), *named)
+        if self.prompt or self.messages:
+            advice = _FOR_BRACES if "{" in "".join(self.prompt) else ""
             return [Layout(PROMPTS, (), chosen=chosen, verbatim=True, advice=advice)]
         asked = ("question", "evidence")
         labelled = (*asked, "label") if self.label is None and not self.target else asked
+        kinds = [
+            ("task file", labelled),
+            (PROMPTS, ("prompt",)),
+            ("task file", asked),
+            (CONFLICTS, ("question", "parametric_memory", "counter_memory")),
+            *((CHATS, (name,)) for name in ("messages", "conversations", "conversation")),
+        ]
         return [
-            Layout("task file", labelled, chosen=chosen, advice=_FOR_PROMPTS),
-            Layout(PROMPTS, ("prompt",), chosen=chosen, verbatim=True),
-            Layout("task file", asked, chosen=chosen, advice=_FOR_PROMPTS),
-            Layout(CONFLICTS, ("question", "parametric_memory", "counter_memory"), chosen=chosen),
+            Layout(kind, needed, chosen, verbatim=kind in (PROMPTS, CHATS), advice=_FOR_PROMPTS)
+            for kind, needed in kinds
         ]
 
-
-@dataclass(frozen=True)
-class Pattern:
-    """`texts[0]`, the cell of `columns[0]`, `texts[1]`, and so on. Fields are spans too."""
-
-    texts: tuple[str, ...]
-    columns: tuple[str, ...]
-    has_fields: bool
-
-    @classmethod
-    def parse(cls, prompt: str) -> Self:
-        """Text with no field is a column's name.
-
-        A doubled brace stands for one, as in Python. But where some brace stands alone outside a
-        field, as in JSON, its author is not doubling them, and all are taken as they are.
-        """
-        doubling = not any(piece[0] in ("{", "}") for piece in _PIECE.finditer(prompt))
-        texts, columns, end = [""], [], 0
-        for piece in _PIECE.finditer(prompt) if doubling else re.finditer(_FIELD, prompt):
-            texts[-1] += prompt[end : piece.start()]
-            if piece[1]:
-                columns.append(piece[1])
-                texts.append("")
-            else:
-                texts[-1] += piece[0][0]
-            end = piece.end()
-        texts[-1] += prompt[end:]
-        if not columns:
-            return cls(("", ""), (prompt,), has_fields=False)
-        return cls(tuple(texts), tuple(columns), has_fields=True)
-
-    def fill(self, row: Row) -> tuple[str, dict[str, tuple[int, int] | str]]:
-        """A row's prompt, and where each field last stands in it, without the spaces around it."""
-        prompt, places = self.texts[0], dict[str, tuple[int, int] | str]()
-        for column, after in zip(self.columns, self.texts[1:], strict=True):
-            cell = row.verbatim(column)
-            stop = len(prompt) + len(cell.rstrip())
-            places[column] = (stop - len(cell.strip()), stop) if cell.strip() else ""
-            prompt += cell + after
-        if not prompt.strip():
-            row.needed(self.columns[0])
-        return prompt, places if self.has_fields else {}
+    def _given(self, option: str) -> tuple[Any, ...]:
+        given = getattr(self, option)
+        listed = option in ("prompt", "target", "spans", "reply")
+        return given if listed else () if given is None else (given,)

@@ -3,8 +3,10 @@
 An example is given as token ids, or as *parts* of text, around which `prompts/` puts a frame:
 
     a prompt                 [prompt]              no frame
-    a chat                   [each turn's text]    the model's chat template, by `speakers_of`
+    a chat                   [each turn's text]    the model's chat template, by `turns_of`
     question and evidence    [evidence, question]  a template
+
+Any reply and `system` prompt are further parts after these, so that they move no span's offsets.
 """
 
 import dataclasses
@@ -18,10 +20,24 @@ from typing import Any, Self
 
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.positions import Role
-from mechprobe.locations.spans import ANSWER, EVIDENCE, QUESTION, RIVAL, Span
-from mechprobe.tasks.matching import counterpart, is_verdict, mentions, place_of, spans
+from mechprobe.locations.spans import (
+    ANSWER,
+    ASSISTANT,
+    EVIDENCE,
+    PROMPT,
+    QUESTION,
+    REPLY,
+    RIVAL,
+    SYSTEM,
+    THINKING,
+    USER,
+    Span,
+)
+from mechprobe.tasks.conversations import Message, Turn, as_messages, split_reasoning
+from mechprobe.tasks.matching import counterpart, is_verdict, mentions, occurrences, place_of, spans
 from mechprobe.tasks.values import (
     as_aliases,
+    as_chat_options,
     as_column,
     as_ids,
     as_list,
@@ -40,7 +56,7 @@ Spans = Mapping[str, Sequence[str | tuple[int, int]]]
 _COLUMNS = (
     *("question", "evidence", "prompts", "corrupted", "input_ids", "spans", "labels", "targets"),
     *("answers", "answer_ids", "rivals", "rival_ids", "truths", "own_entities"),
-    *("groups", "is_test", "rows", "other_columns"),
+    *("groups", "is_test", "rows", "other_columns", "messages", "system", "replies", "reply_ids"),
 )
 # Stored files know tasks by their digests. These fields are hashed even where they are empty, and
 # the others only where they are given, so that a new field changes no digest.
@@ -54,6 +70,9 @@ _CONVERTERS: dict[str, Callable[[Any], Any]] = {
     "groups": lambda groups: as_column("groups", groups),
     "rows": lambda rows: list(map(int, rows)),
     "other_columns": list,
+    "replies": lambda replies: as_column("replies", replies),
+    "reply_ids": lambda column: list(map(as_list, as_ids("reply_ids", column))),
+    "chat_options": as_chat_options,
 }
 
 
@@ -74,8 +93,8 @@ class Task:
         source: With `rows`, where the examples were read, for messages.
         prompts: In place of `question` and `evidence`: the whole text of each prompt.
         chat: Put each of the `prompts` through the model's chat template, as the user's turn.
-        spans: By name, a stretch of each example: its text, of which the last occurrence is
-            taken, or `(start, stop)` in characters.
+        spans: By name, a stretch of each example: `(start, stop)` in characters, or its text, of
+            which the last place is taken. Spans of one text take its last places, in their order.
         rivals: Per example, the aliases of the answer that its own competes with.
         targets: In place of `labels`: by name, a number per example.
         notes: What was done to the examples as they were read. Results keep these as warnings.
@@ -87,6 +106,11 @@ class Task:
         corrupted: Per example, the prompt that patching pairs with its own.
         bos: Put the tokenizer's BOS first, also where it adds none by itself.
         space: Whether a space stands between a prompt and its answer. None leaves it to the model.
+        messages: In place of `prompts`: per example a conversation, as a list of messages.
+        system: A system prompt that opens every conversation, or one per example.
+        chat_options: Variables for the chat template, such as `{"enable_thinking": False}`.
+        replies: Per example, a text that follows its prompt. It is the span `reply`.
+        reply_ids: The tokens of those replies, where a model wrote them.
 
     Raises:
         MechprobeError: The columns differ in length, a span is not in its example, or a group
@@ -126,8 +150,14 @@ class Task:
     corrupted: Sequence[str] = ()
     bos: bool = False
     space: bool | None = None
+    messages: Sequence[Sequence[Message]] = ()
+    system: str | Sequence[str] = ""
+    chat_options: Mapping[str, Any] = field(default_factory=dict)
+    replies: Sequence[str] = ()
+    reply_ids: Sequence[Sequence[int]] = ()
 
     def __post_init__(self) -> None:
+        self._read_messages()
         self._normalise()
         self._check_lengths()
         self._share("truth", "truths")
@@ -174,12 +204,25 @@ class Task:
     def span_names(self) -> list[str]:
         """The spans that positions may name."""
         own = [EVIDENCE, QUESTION] if self.evidence else []
+        own += [USER] if self.chat else []
+        roles = {message["role"] for messages in self.messages for message in messages}
+        own += [SYSTEM] if self.chat and (self.system or SYSTEM in roles) else []
+        own += [ASSISTANT] if self.chat and (self.replies or ASSISTANT in roles) else []
+        own += [PROMPT, REPLY] if self.replies else []
+        if (self.replies or ASSISTANT in roles) and any(
+            self._find(THINKING, example) for example in range(len(self))
+        ):
+            own.append(THINKING)
         stated = [name for name, given in ((ANSWER, self.answers), (RIVAL, self.rivals)) if given]
         return list(dict.fromkeys([*self.spans, *own, *stated]))
 
     def question_of(self, example: int) -> str:
         """An example's question. It is empty in a task of prompts or ids."""
         return self.question if isinstance(self.question, str) else self.question[example]
+
+    def system_of(self, example: int) -> str:
+        """An example's `system` prompt, or an empty text."""
+        return self.system if isinstance(self.system, str) else self.system[example]
 
     def truth_of(self, example: int) -> Sequence[str]:
         """The aliases of an example's real-world answer."""
@@ -222,16 +265,42 @@ class Task:
         return list(own[name] or ())
 
     def parts_of(self, example: int) -> list[str]:
-        """An example's own texts, in the order in which the model reads them."""
+        """An example's own texts: those of its prompt, and then any reply and `system` prompt."""
         if self.input_ids:
             return ["".join(f" {token}" for token in self.input_ids[example])]
-        if self.prompts:
-            return [self.prompts[example]]
-        return [self.evidence[example], self.question_of(example)]
+        if self.messages:
+            parts = [message["content"] for message in self.messages[example]]
+        elif self.prompts:
+            parts = [self.prompts[example]]
+        else:
+            parts = [self.evidence[example], self.question_of(example)]
+        parts += [self.replies[example]] if self.replies else []
+        return [*parts, system] if (system := self.system_of(example)) else parts
 
-    def speakers_of(self, example: int) -> tuple[str, ...]:
-        """Where an example is a chat, the role of the message that each of its parts is."""
-        return ("user",) if self.chat else ()
+    def places_of(self, example: int) -> list[Span]:
+        """Where each part lies in `text_of`."""
+        edges = itertools.accumulate((len(part) + 1 for part in self.parts_of(example)), initial=0)
+        return [Span(start, stop - 1) for start, stop in itertools.pairwise(edges)]
+
+    def reply_place(self, example: int) -> Span:
+        """Where an example's reply lies in `text_of`."""
+        return self.places_of(example)[-2 if self.system_of(example) else -1]
+
+    def turns_of(self, example: int) -> list[Turn]:
+        """Where an example is a chat, its messages in order, with any `system` prompt and reply."""
+        if not self.chat:
+            return []
+        asked = [{"role": USER, "content": self.passages[example]}]
+        messages = list(self.messages[example] if self.messages else asked)
+        messages += [{"role": ASSISTANT, "content": self.replies[example]}] if self.replies else []
+        turns = list(map(Turn, messages, places := self.places_of(example)))
+        system = {"role": SYSTEM, "content": self.system_of(example)}
+        return [Turn(system, places[-1]), *turns] if system["content"] else turns
+
+    def prompt_of(self, example: int) -> str:
+        """The start of `text_of` an example: all but its reply and `system` prompt."""
+        passage = self.passages[example] if self.has_text else self.text_of(example)
+        return f"{passage}\n{self.question_of(example)}" if self.evidence else passage
 
     def text_of(self, example: int) -> str:
         """The text that spans lie in: the example's parts, with a newline between them."""
@@ -254,17 +323,28 @@ class Task:
             )
         return [self._find(span, example) for example in range(len(self))]
 
+    def candidates(self, span: str, example: int) -> list[Span]:
+        """Every place that one of `spans` could mean. Those in the prompt win over a reply's."""
+        text, given = self.text_of(example), self.spans[span][example]
+        if isinstance(given, str):
+            return occurrences(self.prompt_of(example), given) or occurrences(text, given)
+        return [place] if (place := place_of(text, given)) else []
+
     def locate(self, span: str) -> list[Span]:
         """As `find`, but every example must have the span."""
         found = self.find(span)
         if lacking := [example for example, place in enumerate(found) if place is None]:
-            given: Any = self.spans.get(span) or (self.answers if span == ANSWER else self.rivals)
-            first = given[lacking[0]]
+            given: Any = {ANSWER: self.answers, RIVAL: self.rivals, **self.spans}.get(span)
             within = "prompt" if self.prompts or span in self.spans else "evidence"
+            cause = "is missing or empty. Leave"
+            if given:
+                first = repr(given[lacking[0]]) if given[lacking[0]] else "empty"
+                cause = (
+                    f"is not in the {within}; the first is {first}. Spell it as it stands there, "
+                    "in whole words, or leave"
+                )
             raise MechprobeError(
-                f'{self.where_all(lacking)}: the span "{span}" is not in the {within}; the first '
-                f"is {repr(first) if first else 'empty'}. "
-                "Spell it as it stands there, or leave out "
+                f'{self.where_all(lacking)}: the span "{span}" {cause} out '
                 f"{'that row' if len(lacking) == 1 else f'those {len(lacking)} rows'} with "
                 "--drop-unmatched (drop_unmatched=True)."
             )
@@ -324,8 +404,29 @@ class Task:
 
     def with_passages(self, passages: Sequence[str], **changes: Any) -> Self:
         """The task with other prompts or evidence, and any other fields changed."""
+        if self.messages:
+            raise MechprobeError(f'Task "{self.name}" has conversations. Give a task of prompts.')
         changes["prompts" if self.prompts else "evidence"] = passages
         return dataclasses.replace(self, **changes)
+
+    def with_replies(
+        self, replies: Sequence[str], ids: Sequence[Sequence[int]] = (), **changes: Any
+    ) -> Self:
+        """The task with a reply after each prompt, and any other fields changed.
+
+        It gains the spans `prompt` and `reply`, and `thinking` where a reply opens with reasoning.
+        For several replies to one prompt, `select` that example as often first. They share a group.
+
+        Args:
+            replies: Each example's whole reply.
+            ids: The tokens that the model wrote. It then reads just these after the prompt. Without
+                them, a chat's reply is the assistant's turn, which the template closes.
+
+        Example:
+            replied = task.select([0, 0]).with_replies(["Red.", "It is red."])
+        """
+        check_is_task(self, text=True)
+        return dataclasses.replace(self, replies=replies, reply_ids=ids, **changes)
 
     def with_corrupted_examples(self) -> Self:
         """The clean prompts, and then the corrupted ones as examples that are otherwise the same.
@@ -358,11 +459,31 @@ class Task:
         """A hash of what each example shows the model, to know it again in another task."""
         questions = map(self.question_of, range(len(self)))
         shown = (self.input_ids, self.answer_ids) if self.input_ids else (questions, self.passages)
-        return [_hash(pair)[:16] for pair in zip(*shown, strict=True)]
+        replies = [self.replies] if self.replies else []
+        return [_hash(parts)[:16] for parts in zip(*shown, *replies, strict=True)]
 
     def _set(self, **fields: Any) -> None:
         for name, value in fields.items():
             object.__setattr__(self, name, value)
+
+    def _read_messages(self) -> None:
+        """A conversation's prompt is the text of its turns, so that it is a prompt like any other."""
+        numbers = self.rows if self.rows is not None else ()
+        messages = [
+            as_messages(given, self.where(example) if len(numbers) else f"messages[{example}]")
+            for example, given in enumerate(as_list(self.messages))
+        ]
+        if messages:
+            prompts = ["\n".join(message["content"] for message in each) for each in messages]
+            if len(self.corrupted) or (self.prompts is not None and list(self.prompts) != prompts):
+                raise MechprobeError("A task of messages takes no prompts, clean or corrupted.")
+            self._set(prompts=prompts)
+        systems = ["" if is_missing(text) else str(text) for text in as_list(self.system)]
+        self._set(
+            messages=messages, system=systems if len(set(systems)) > 1 else "".join(systems[:1])
+        )
+        if self.prompts is not None and (messages or self.system or self.chat_options):
+            self._set(chat=True)
 
     def _normalise(self) -> None:
         """Store every field as plain lists, whatever was passed."""
@@ -410,7 +531,8 @@ class Task:
         if not len(self):
             raise MechprobeError(f'Task "{self.name}" has no examples. Give it some.')
         optional = ["labels", "evidence"] if self.prompts or self.input_ids else ["labels"]
-        optional += ["corrupted", "rival_ids"]
+        optional += ["corrupted", "rival_ids", "messages", "reply_ids"]
+        optional += [] if self.reply_ids else ["replies"]
         optional += [] if self.input_ids else ["input_ids", "answer_ids"]
         for name in _COLUMNS:
             value = getattr(self, name)
@@ -443,11 +565,34 @@ class Task:
             self._set(**{shared: lists[0] if same else [], own: None if same else lists})
 
     def _find(self, span: str, example: int) -> Span | None:
-        text, passage = self.text_of(example), self.passages[example]
         if span in self.spans:
-            return place_of(text, self.spans[span][example])
+            return self._own_place(span, example)
         if span in (EVIDENCE, QUESTION):
-            return Span(0, len(passage)) if span == EVIDENCE else Span(len(passage) + 1, len(text))
+            return self.places_of(example)[span == QUESTION]
+        if span == PROMPT:
+            return Span(0, len(self.prompt_of(example)))
+        if span in (ANSWER, RIVAL):
+            return self._stated(span, example)
+        last = {turn.message["role"]: turn.place for turn in self.turns_of(example)}
+        if self.replies:
+            last[ASSISTANT] = last[REPLY] = self.reply_place(example)
+        text, place = self.text_of(example), last.get(ASSISTANT if span == THINKING else span)
+        if place and span in (THINKING, ASSISTANT):
+            return split_reasoning(text, place)[span == ASSISTANT]
+        return place if place and text[slice(*place)].strip() else None
+
+    def _own_place(self, span: str, example: int) -> Span | None:
+        given = {name: column[example] for name, column in self.spans.items()}
+        places = self.candidates(span, example)
+        if isinstance(wanted := given[span], str):
+            folded = wanted.strip().casefold()
+            same = [n for n, g in given.items() if str(g).strip().casefold() == folded]
+            places = [place for place in places if place not in given.values()] or places
+            places = places[-len(same) :][: same.index(span) + 1]
+        return places[-1] if places else None
+
+    def _stated(self, span: str, example: int) -> Span | None:
+        passage = self.passages[example]
         aliases = ((self.answers if span == ANSWER else self.rivals) or [])[example]
         if is_verdict(aliases):  # A "no" in a passage is not where it states the answer No.
             return None

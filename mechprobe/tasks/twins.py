@@ -27,6 +27,9 @@ def effective_groups(task: Task) -> tuple[list[str] | None, list[str]]:
     """
     if task.groups is not None:
         return list(task.groups), []
+    if shares_prompts(task):  # That is by design, so it needs no note.
+        keys = twin_keys(task) if task.replies else []
+        return _named(task, keys if keys and can_split(task, keys) else repeat_keys(task))
     repeats = repeat_keys(task)
     twins, notes = twin_keys(task), list[str]()
     for keys in (twins, repeats) if twins != repeats else (repeats,):
@@ -49,8 +52,28 @@ def effective_groups(task: Task) -> tuple[list[str] | None, list[str]]:
 
 
 def repeat_keys(task: Task) -> list[int]:
-    """For each example, the first one that shows the model the same text."""
-    return _firsts(plain(task.text_of(example)) for example in range(len(task)))
+    """For each example, the first one that shows the model the same prompt."""
+    return _firsts(plain(task.prompt_of(example)) for example in range(len(task)))
+
+
+def copy_keys(task: Task) -> list[int]:
+    """For each example, the first one with the same prompt, reply and system prompt, and spans."""
+    texts = (plain(task.text_of(example)) for example in range(len(task)))
+    # A space before a prompt makes no other example, so offsets count without white space.
+    places = [
+        [
+            tuple(len("".join(task.text_of(example)[:edge].split())) for edge in place)
+            for example, place in enumerate(task.locate(name))
+        ]
+        for name in task.spans
+    ]
+    return _firsts(zip(texts, *places, strict=True))
+
+
+def shares_prompts(task: Task) -> bool:
+    """Whether different examples have one prompt, as a sentence's words or a prompt's replies do."""
+    repeats = repeat_keys(task)
+    return len(set(repeats)) < len(task) and (bool(task.replies) or repeats != copy_keys(task))
 
 
 def twin_keys(task: Task) -> list[int]:

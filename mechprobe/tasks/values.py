@@ -1,10 +1,17 @@
 """What users pass as a task's columns, such as arrays and series, as plain Python values."""
 
+import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mechprobe.errors import MechprobeError
+
+# Arguments of `apply_chat_template` that are not the template's variables.
+_NOT_VARIABLES = re.compile(
+    r"tokenize\w*|add_generation_prompt|continue_final_message|chat_template|conversation|messages"
+    r"|return_\w+|padding|truncation|max_length"
+)
 
 
 def as_list(values: Any) -> list[Any]:
@@ -19,6 +26,22 @@ def as_named(field: str, columns: Any) -> list[tuple[str, list[Any]]]:
     if not hasattr(columns, "items"):
         raise MechprobeError(f"{field} goes by name. Give {{name: [a value per example]}}.")
     return [(str(name), as_list(column)) for name, column in columns.items()]
+
+
+def as_chat_options(given: Any) -> dict[str, Any]:
+    """A chat template's variables, from a mapping or its JSON."""
+    try:
+        options = json.loads(given if isinstance(given, str) else json.dumps(dict(given)))
+    except (TypeError, ValueError):
+        options = None
+    if not isinstance(options, Mapping) or not all(map(str.isidentifier, options)):
+        raise MechprobeError(
+            f"chat_options is {str(given)[:60]!r}. Give the template's variables as a JSON object, "
+            'such as {"enable_thinking": false}.'
+        )
+    if taken := list(filter(_NOT_VARIABLES.fullmatch, options)):
+        raise MechprobeError(f"chat_options can't set {taken[0]}, which mechprobe sets. Drop it.")
+    return dict(options)
 
 
 def as_span(given: Any) -> str | tuple[int, int]:

@@ -135,7 +135,11 @@ def _lengthened(task: Task, passages: list[str], **changes: Any) -> Task:
         ]
         for name in task.spans
     }
-    return task.with_passages(passages, spans=spans, **changes)
+    corrupted = [
+        new.removesuffix(old) + other
+        for new, old, other in zip(passages, task.passages, task.corrupted, strict=False)
+    ]
+    return task.with_passages(passages, spans=spans, corrupted=corrupted, **changes)
 
 
 def _counts(option: str, values: Iterable[int]) -> tuple[int, ...]:

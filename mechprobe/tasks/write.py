@@ -10,14 +10,15 @@ from typing import Any
 from mechprobe.errors import MechprobeError
 from mechprobe.storage.files import PathLike, atomic_path, write_csv
 from mechprobe.storage.formats import TASKS, VERSION_COLUMN
-from mechprobe.tasks.options import OFFSETS, SPAN, SPLIT, TARGET
-from mechprobe.tasks.tables.columns import column_name
+from mechprobe.tasks.options import SPAN, SPLIT, TARGET
+from mechprobe.tasks.tables.columns import OFFSETS, column_name
 from mechprobe.tasks.task import Task
 
 _Record = dict[str, Any]
 _COLUMNS = (
     *("task", "question", "evidence", "prompt", "label", "answer", "rival", "truth", "entities"),
     *("corrupted", "answer_ids", "rival_ids", "group", "chat", "bos", "space", VERSION_COLUMN),
+    *("messages", "system", "chat_options", "reply", "reply_ids"),
 )
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 
@@ -103,7 +104,10 @@ def task_records(task: Task) -> Iterator[_Record]:
             "task": task.name,
             "question": task.question_of(example),
             "evidence": task.evidence[example] if task.evidence else "",
-            "prompt": task.prompts[example] if task.prompts else "",
+            "prompt": task.prompts[example] if task.prompts and not task.messages else "",
+            "messages": list(task.messages[example]) if task.messages else [],
+            "system": task.system_of(example),
+            "reply": task.replies[example] if task.replies else "",
             "corrupted": task.corrupted[example] if task.corrupted else "",
             "label": task.labels[example] if task.labels else "",
             **{TARGET + name: values[example] for name, values in task.targets.items()},
@@ -116,8 +120,10 @@ def task_records(task: Task) -> Iterator[_Record]:
             "group": task.groups[example] if task.groups else "",
             SPLIT: task.is_test[example] if task.is_test else "",
             "chat": task.chat or "",
+            "chat_options": _json(task.chat_options) if task.chat_options else "",
             "bos": task.bos or "",
             "space": "" if task.space is None else task.space,
+            "reply_ids": _json(task.reply_ids[example]) if task.reply_ids else "",
             VERSION_COLUMN: TASKS.version,
         }
         for name, spans in task.spans.items():

@@ -16,7 +16,7 @@ _TURNS = [
     {"role": "assistant", "content": _REPLY},
     {"role": "user", "content": "And?"},
 ]
-Turn = Mapping[str, str]
+Turn = Mapping[str, Any]
 
 # The date that LLaMA 3.1's template prints, and that LLaMA 3.2's falls back on.
 _TODAY = datetime(2024, 7, 26)

@@ -129,6 +129,7 @@ def _groups(task: Task) -> Iterator[Finding]:
 def _lengths(task: Task) -> Iterator[Finding]:
     """A Mann-Whitney test of each label's lengths against the rest; only the worst is named."""
     lengths, classes = np.array([len(passage) for passage in task.passages]), members(task.labels)
+    lengths += np.array(list(map(len, task.replies))) if task.replies else 0
     if len(classes) < 2 or len(task) < _RELIABLE or np.ptp(lengths) == 0:
         return
     from scipy.stats import mannwhitneyu  # Slow to import.

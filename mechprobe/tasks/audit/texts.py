@@ -7,7 +7,7 @@ from mechprobe.tasks.audit.duplicates import NEAR, PassageIndex
 from mechprobe.tasks.findings import Finding, count, members, pairs, some
 from mechprobe.tasks.matching import is_verdict, mentions, plain, plain_label
 from mechprobe.tasks.task import Task
-from mechprobe.tasks.twins import can_split, repeat_keys, twin_keys
+from mechprobe.tasks.twins import can_split, copy_keys, repeat_keys, shares_prompts, twin_keys
 
 _BY_DESIGN = 0.9  # A span that holds the answer so often is there to state it.
 _FEWEST_TEXTS = 10  # A span with fewer different texts is part of a template, and may recur.
@@ -22,11 +22,12 @@ def text_findings(task: Task, groups: _Groups) -> Iterator[Finding]:
         name: [task.text_of(i)[start:stop] for i, (start, stop) in enumerate(task.locate(name))]
         for name in task.spans
     }
-    for check in (_answers, _entities, _stray_spaces, _unread_groups):
+    for check in (_answers, _entities, _stray_spaces, _unread_groups, _ambiguous, _semicolons):
         yield from check(task)
     yield from _repeats(task, groups)
     yield from _copyable_answers(task, texts)
-    yield from _recurring(task, groups, texts)
+    if not shares_prompts(task):  # A sentence's words recur by nature.
+        yield from _recurring(task, groups, texts)
 
 
 def _answers(task: Task) -> Iterator[Finding]:
@@ -87,6 +88,29 @@ def _stray_spaces(task: Task) -> Iterator[Finding]:
         )
 
 
+def _ambiguous(task: Task) -> Iterator[Finding]:
+    for name in task.spans:
+        if rows := [i for i in range(len(task)) if len(task.candidates(name, i)) > 1]:
+            yield Finding(
+                f"ambiguous {name}",
+                f'the text of the span "{name}" stands more than once in '
+                f"{count(rows, task.passage_noun)} ({task.numbered(rows)}). The last place is "
+                "taken, and spans of one text take the last places in their order. To choose, give "
+                f'a column "offsets:{name}" of [start, stop], or a pattern with {{{name}}} in it.',
+                rows,
+            )
+
+
+def _semicolons(task: Task) -> Iterator[Finding]:
+    if rows := [i for i, own in enumerate(task.answers or ()) if len(own) == 1 and "; " in own[0]]:
+        yield Finding(
+            "semicolons",
+            f"{count(rows, 'answer')} with semicolons ({task.numbered(rows)}) must be said whole. "
+            "If they list aliases, give --separator ';'.",
+            rows,
+        )
+
+
 def _unread_groups(task: Task) -> Iterator[Finding]:
     names = dict.fromkeys(name for cells in task.other_columns or () for name in cells)
     if task.groups is None and (name := next(filter(_GROUP_LIKE.search, names), None)):
@@ -104,11 +128,11 @@ def _repeats(task: Task, groups: _Groups) -> Iterator[Finding]:
     twins = twins if twins and can_split(task, twins) else []
     index, indexed = PassageIndex(task.prompts or ()), []
     clashes, copies, near, parted = {}, {}, {}, {}
-    for example, first in enumerate(repeat_keys(task)):
+    for example, (opener, first) in enumerate(zip(repeat_keys(task), copy_keys(task), strict=True)):
         group = groups[example] if groups else None
-        if first == example:
+        if opener == example:
             indexed.append(example)
-            text = task.passages[example] if task.shared_question else task.text_of(example)
+            text = task.passages[example] if task.shared_question else task.prompt_of(example)
             if (earlier := index.add(text, group)) is not None:
                 near[example] = indexed[earlier]
             elif groups and twins and groups[twins[example]] != group:

@@ -1,5 +1,6 @@
 """Tables as people save them, read into rows under a header. Nothing here knows of tasks."""
 
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -8,9 +9,17 @@ from typing import TYPE_CHECKING, Any
 from mechprobe.errors import MechprobeError
 from mechprobe.storage.files import unguard_formula
 from mechprobe.storage.formats import VERSION_COLUMN
-from mechprobe.tasks.tables.columns import Header, Layout, column_name, fitting_layout, header_score
+from mechprobe.tasks.tables.columns import (
+    Header,
+    Layout,
+    column_name,
+    fitting_layout,
+    header_score,
+    lacking_columns,
+)
 from mechprobe.tasks.tables.formats import frame_grid, read_grid
 from mechprobe.tasks.tables.grid import HEADER_WITHIN, Grid, is_filled
+from mechprobe.tasks.tables.nested import leaves, opened
 from mechprobe.tasks.tables.rows import Row
 
 if TYPE_CHECKING:
@@ -32,15 +41,28 @@ def rows_of(source: str, grid: Grid, layouts: Sequence[Layout]) -> tuple[Layout,
         raise MechprobeError(f"{source} has no rows. Give a header, and rows under it.")
     if isinstance(grid[0][1], dict):
         names = list(dict.fromkeys(key for _, record in grid for key in record))
-        layout = fitting_layout(source, layouts, names)
+        shown = _dotted_names(dict.fromkeys(names) | grid[0][1])
+        layout = fitting_layout(source, layouts, names, shown)
         header = Header(names, layout.chosen)
-        return layout, [_migrated(Row(source, *row, header), layout) for row in grid]
-    scores = [header_score(layouts, cells) for _, cells in grid[:HEADER_WITHIN]]
-    top = scores.index(max(scores))
-    layout = fitting_layout(source, layouts, grid[top][1])
-    if not (rows := list(_rows_under(source, grid[top][1], grid[top + 1 :], layout))):
-        raise MechprobeError(f"{source} has a header but no rows. Add rows under it.")
+        rows = [_migrated(Row(source, *row, header), layout) for row in grid]
+    else:
+        scores = [header_score(layouts, cells) for _, cells in grid[:HEADER_WITHIN]]
+        top = scores.index(max(scores))
+        names, body = grid[top][1], grid[top + 1 :]
+        first = itertools.zip_longest(names, body[0][1] if body else ())
+        shown = _dotted_names({str(name): cell for name, cell in first if name is not None})
+        layout = fitting_layout(source, layouts, names, shown)
+        if not (rows := list(_rows_under(source, names, body, layout))):
+            raise MechprobeError(f"{source} has a header but no rows. Add rows under it.")
+    dotted = (name for name in layout.chosen if "." in name and name not in names)
+    if unknown := [name for name in dotted if all(row.cell(name) is None for row in rows)]:
+        raise lacking_columns(source, unknown, shown, "Choose from those.")
     return layout, rows
+
+
+def _dotted_names(cells: dict[str, Any]) -> list[str]:
+    """The names that reach a row's values."""
+    return [name for name, _ in leaves({key: opened(cell) for key, cell in cells.items()})]
 
 
 def _rows_under(source: str, top: list[Any], body: Grid, layout: Layout) -> Iterator[Row]:

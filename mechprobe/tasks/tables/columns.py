@@ -12,6 +12,8 @@ from mechprobe.tasks.matching import INVISIBLE
 
 _PLURALS = {f"{name}s": name for name in ("answer", "label", "group", "question", "prompt")}
 _MOST_SHOWN = 60
+OFFSETS = "offsets:"
+"""The column of a span's `[start, stop]` is named after the span, with this before it."""
 
 
 class Score(NamedTuple):
@@ -43,7 +45,8 @@ class Layout:
         """How many of the needed columns these cells name."""
         names = {column_name(cell) for cell in cells if cell is not None} - {""}
         wanted = set(map(column_name, (*self.needed, *self.chosen)))
-        return Score(len(names & wanted) / len(wanted), len(names & wanted), len(names) > 1)
+        named = sum(_is_among(name, names) for name in wanted)
+        return Score(named / len(wanted), named, len(names) > 1)
 
 
 class Header:
@@ -83,6 +86,12 @@ def _spelling(name: str) -> str:
     return _PLURALS.get(column, column)
 
 
+def _is_among(column: str, names: set[str]) -> bool:
+    """A dotted name needs the column that it reaches into, and a span may have just its offsets."""
+    roots = (column[:end] for end, character in enumerate(column) if character == ".")
+    return not names.isdisjoint((column, OFFSETS + column, *roots))
+
+
 def header_score(layouts: Sequence[Layout], cells: Sequence[Any]) -> Score:
     """How much these cells look like the header of any of the layouts."""
     return max(layout.score(cells) for layout in layouts)
@@ -93,16 +102,22 @@ def nearest_layout(layouts: Sequence[Layout], cells: Sequence[Any]) -> Layout:
     return max(layouts, key=lambda layout: layout.score(cells).share)
 
 
-def fitting_layout(source: str, layouts: Sequence[Layout], cells: Sequence[Any]) -> Layout:
-    """The first layout whose columns are all there."""
+def fitting_layout(
+    source: str, layouts: Sequence[Layout], cells: Sequence[Any], shown: Sequence[Any]
+) -> Layout:
+    """The first layout whose columns are all among `cells`. An error lists those in `shown`."""
     layout, names = nearest_layout(layouts, cells), set(map(column_name, cells))
-    if unknown := [name for name in layout.chosen if column_name(name) not in names]:
-        raise lacking_columns(source, unknown, cells, f"Choose from those. {layout.advice}")
+    advice = "" if layout.needed else layout.advice
+    if unknown := [name for name in layout.chosen if not _is_among(column_name(name), names)]:
+        raise lacking_columns(source, unknown, shown, f"Choose from those. {advice}")
     if missing := [column for column in layout.needed if column not in names]:
         advice = f"A {layout.kind} needs a header that names {', '.join(layout.needed)}."
         if "evidence" in missing and {"claim", "memory_answer"} & names:
             advice = "It holds facts: turn them into a task file with `mechprobe generate`."
-        raise lacking_columns(source, missing, cells, f"{advice} {layout.advice}")
+        elif layout.advice and not ("evidence" in names or {"question", "label"} <= names):
+            # It is a table of another kind, and not one with a slip in its header.
+            raise MechprobeError(f"{source} has the columns {_listed(shown)}. {layout.advice}")
+        raise lacking_columns(source, missing, shown, f"{advice} {layout.advice}")
     return layout
 
 
@@ -110,7 +125,11 @@ def lacking_columns(
     source: str, missing: Iterable[str], cells: Sequence[Any], advice: str
 ) -> MechprobeError:
     """An error that names the columns that a table lacks, and those that it has."""
-    names = [repr(str(cell)[:40]) for cell in cells if cell not in (None, "")]
-    found = ", ".join(names[:_MOST_SHOWN]) + (", ..." if names[_MOST_SHOWN:] else "")
     lacking = " and no ".join(f'"{column}"' for column in dict.fromkeys(missing))
-    return MechprobeError(f"{source} has no {lacking} column; it has {found}. {advice}".strip())
+    message = f"{source} has no {lacking} column; it has {_listed(cells)}. {advice}"
+    return MechprobeError(message.strip())
+
+
+def _listed(cells: Sequence[Any]) -> str:
+    names = [repr(str(cell)[:60]) for cell in cells if cell not in (None, "")]
+    return ", ".join(names[:_MOST_SHOWN]) + (", ..." if names[_MOST_SHOWN:] else "")

@@ -11,6 +11,7 @@ from typing import Any
 
 from mechprobe.errors import MechprobeError
 from mechprobe.storage.formats import VERSION_COLUMN
+from mechprobe.tasks.conversations import is_conversation
 from mechprobe.tasks.tables.columns import Layout, header_score, nearest_layout
 from mechprobe.tasks.tables.grid import (
     HEADER_WITHIN,
@@ -23,15 +24,18 @@ from mechprobe.tasks.tables.grid import (
     read_bytes,
     unzipped_name,
 )
+from mechprobe.tasks.tables.nested import JsonNumber
+from mechprobe.tasks.tables.treebank import treebank_grid
 
 _ARROW_BATCH = 1024
 _JSON_START = re.compile(r'\s*(?:\{\s*["}]|\[\s*[\[{\]])')
+_TREEBANK_START = re.compile(r"\s*(?:#[^\r\n]*+\s++)++1(?:-\d+)?(?:\t[^\t\r\n]+){9}[\r\n]")
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[ \t,;]*(?:\r\n|\r|\n)', re.IGNORECASE)
 
 
 def read_grid(path: Path, layouts: Sequence[Layout], encoding: str | None) -> Grid:
-    """The filled rows of a CSV, TSV, JSON, JSON Lines, xlsx or Parquet file."""
+    """The filled rows of a CSV, TSV, JSON, JSON Lines, xlsx, Parquet or CoNLL-U file."""
     content = read_bytes(path)
     if content.startswith(b"PK\x03\x04"):
         from mechprobe.tasks.tables.workbook import workbook_grid  # openpyxl is slow to import.
@@ -44,7 +48,10 @@ def read_grid(path: Path, layouts: Sequence[Layout], encoding: str | None) -> Gr
             f"{path} is an old or password-protected Office file. Save it as plain xlsx or CSV."
         )
     text = _unfenced(decode(path, content, encoding))
-    named_json = unzipped_name(path).suffix.lower() in (".json", ".jsonl", ".ndjson")
+    suffix = unzipped_name(path).suffix.lower()
+    if suffix == ".conllu" or _TREEBANK_START.match(text):
+        return treebank_grid(path, text)
+    named_json = suffix in (".json", ".jsonl", ".ndjson")
     if _JSON_START.match(text):
         return _json(path, text, layouts)
     header, separator = _header_line(text, layouts)
@@ -159,8 +166,8 @@ def _json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
 
     decoder = json.JSONDecoder(
         object_pairs_hook=record,
-        parse_int=str,
-        parse_float=str,
+        parse_int=JsonNumber,
+        parse_float=JsonNumber,
         parse_constant=lambda _: None,
         strict=False,
     )
@@ -189,9 +196,13 @@ def _records_in(value: Any, layouts: Sequence[Layout]) -> list[Any] | None:
     if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
         return [value["columns"], *value["data"]]
     lists = [v for v in value.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
-    if len(lists) == 1:
+    if len(lists) == 1 and not (
+        is_conversation(lists[0]) and header_score(layouts, list(value)).named
+    ):
         return lists[0]
     columns = list(value.values())
+    if len(lists) == 1:  # A file of one row, which holds a conversation.
+        return None
     if columns and all(isinstance(column, list) for column in columns):
         return [list(value), *map(list, itertools.zip_longest(*columns))]
     if columns and all(isinstance(column, dict) for column in columns):

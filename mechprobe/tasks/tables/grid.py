@@ -19,6 +19,8 @@ from mechprobe.errors import MechprobeError
 MAX_BYTES, MAX_ROWS = 256 * 2**20, 500_000
 HEADER_WITHIN = 50  # The header is looked for in this many rows.
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+# Excel's code pages for Russian, Chinese, Japanese and Korean. They are only guessed, to refuse.
+_CODE_PAGES = ["cp1251", "gb18030", "big5hkscs", "cp932", "cp949"]
 
 Grid = list[tuple[int, Any]]
 """Numbered rows. Either all are dictionaries, or all are lists with a header among the first."""
@@ -114,22 +116,27 @@ def decode(path: Path, content: bytes, encoding: str | None) -> str:
         or chardet.detect(
             content,
             max_bytes=len(content) + 1,
-            include_encodings=_ENCODINGS,
+            include_encodings=_ENCODINGS + _CODE_PAGES,
             no_match_encoding="utf-8",
         )["encoding"]
     )
+    if not encoding and chosen and not chosen.lower().startswith(("utf", "ascii", "windows-1252")):
+        raise MechprobeError(
+            f"{path} is not Unicode or Windows-1252, and seems to be {chosen}. Save it as UTF-8, "
+            f'or name its encoding: --encoding {chosen} (encoding="{chosen}").'
+        )
     try:
         text = content.decode(chosen or "utf-8").lstrip("\ufeff").rstrip("\x1a")
     except (UnicodeError, LookupError) as error:
         raise MechprobeError(
             f"{path} is not text in a known encoding ({error}). "
-            "Save it as UTF-8, or name its encoding with `mechprobe convert --encoding`."
+            "Save it as UTF-8, or name its encoding with --encoding."
         ) from error
     # Bytes can't tell Windows-1252 from the other old encodings, but a reader can.
     if chosen == "Windows-1252" and not encoding and (mark := re.search(r"[^\0-\x7f]", text)):
         logging.getLogger(__name__).warning(
             "%s is not Unicode, and was read as Windows-1252: %r. If that looks wrong, name its "
-            "encoding with `mechprobe convert --encoding`.",
+            "encoding with --encoding.",
             path,
             text[max(mark.start() - 12, 0) : mark.end() + 24],
         )

@@ -15,8 +15,12 @@ from typing import Any
 from mechprobe.errors import MechprobeError
 from mechprobe.tasks.tables.columns import Header
 from mechprobe.tasks.tables.grid import Shown, Unusable
+from mechprobe.tasks.tables.nested import MAX_CHARACTERS, opened, reach
+from mechprobe.tasks.values import as_list
 
-MAX_ITEMS, MAX_CHARACTERS = 10_000, 1_000_000
+MAX_ITEMS = 10_000
+# Where an answer is an object, these keys hold its aliases: in SQuAD, TriviaQA and CounterFact.
+_ALIAS_KEYS = ("text", "value", "aliases", "str")
 
 _QUOTED = r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\""""
 # pandas saves a list as Python spells it, and an array as NumPy does, without commas.
@@ -55,6 +59,8 @@ class Row:
         keys = self.header.find(column) if self.header else [column]
         if len(keys) == 1:
             return self.cells.get(keys[0])
+        if not keys:
+            return reach(self.cells, column) if "." in column else None
         found = [self.cells[key] for key in keys if key in self.cells]
         if any(cell != found[0] for cell in found):
             raise self.error(
@@ -77,12 +83,16 @@ class Row:
             raise self.error(f'"{column}" is empty. Fill it in or delete the row.')
         return text
 
-    def texts(self, column: str) -> list[str]:
-        """A cell's aliases or entities: a list, or text split by "|"."""
+    def texts(self, column: str, separator: str = "|") -> list[str]:
+        """A cell's aliases or entities: a list, an answer's object, or text that is split."""
         cell = self.cell(column)
         if cell is None:
             return []
-        items = cell if isinstance(cell, list | tuple) else _items_in(self._text(column, cell))
+        items: Sequence[Any] | Unusable | None = None if self.stored else _aliases_in(cell)
+        if items is None and isinstance(cell, list | tuple):
+            items = cell
+        elif items is None:
+            items = _items_in(self._text(column, cell), separator)
         if isinstance(items, Unusable):
             raise self.error(f'"{column}" {items.why}')
         if len(items) > MAX_ITEMS:
@@ -106,8 +116,14 @@ class Row:
             raise self.error(f'"{column}" {cell.why}')
         if isinstance(cell, bytes):
             raise self.error(f'"{column}" holds bytes. Store it as text.')
+        if isinstance(cell, list | tuple | dict) and len(cell):
+            key = next(iter(cell)) if isinstance(cell, dict) else 0
+            raise self.error(
+                f'"{column}" holds several values. Name one, as in "{column}.{key}", or read a '
+                "conversation with --messages."
+            )
         if isinstance(cell, list | tuple | dict):
-            raise self.error(f'"{column}" holds several values. Give one, as text.')
+            return ""
         if isinstance(cell, float) and cell.is_integer():
             return str(int(cell))
         if isinstance(cell, datetime.datetime):
@@ -115,10 +131,20 @@ class Row:
         return "" if cell is None else str(cell)
 
 
-def _items_in(text: str) -> Sequence[Any] | Unusable:
-    """The items of a list as JSON, Python or NumPy writes it, or else the text split by "|"."""
+def _aliases_in(cell: Any) -> list[Any] | None:
+    """The different aliases in an answer's object, or in a list of such objects."""
+    if isinstance(cell, str) and not re.match(r"\s*(?:\[\s*)?\{", cell):
+        return None
+    objects = value if isinstance(value := opened(cell), list) else [value]
+    held = [o[key] for o in objects if isinstance(o, dict) for key in _ALIAS_KEYS if key in o]
+    aliases = [alias for each in held for alias in as_list(each)]
+    return list({str(alias): alias for alias in aliases}.values()) if held else None
+
+
+def _items_in(text: str, separator: str) -> Sequence[Any] | Unusable:
+    """The items of a list as JSON, Python or NumPy writes it, or else the text, split."""
     if not (text.startswith("[") and text.endswith("]")):
-        return text.split("|", MAX_ITEMS)
+        return text.split(separator, MAX_ITEMS) if separator else [text]
     if len(text) > MAX_CHARACTERS:
         return _TOO_LONG
     try:
