@@ -5,7 +5,6 @@ turn would not do. The conversation is written a second time with marks around i
 """
 
 import itertools
-import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -60,7 +59,7 @@ class Chat:
             ) from error
 
     def without_thinking(self) -> "Chat":
-        """The same, but for reasoning turned off, if the template can and the user hasn't chosen."""
+        """The same with reasoning off, if the template can and the user hasn't chosen."""
         if not any(name in self.options for name in _THINKING_SWITCHES):
             for name in _THINKING_SWITCHES:
                 other = Chat(self.tokenizer, {**self.options, name: False})
@@ -150,9 +149,14 @@ def _between(
     if start is not None and stop is not None:
         return Placed(part, Span(start, stop))
     if start is not None:
-        kept = len(os.path.commonprefix([words, shown[start:]]))
+        kept = _alike(words, shown[start:])
         return Placed(Span(part.start, part.start + kept), Span(start, start + kept))
     if stop is not None:
-        kept = len(os.path.commonprefix([words[::-1], shown[:stop][::-1]]))
+        kept = _alike(words[::-1], shown[:stop][::-1])
         return Placed(Span(part.stop - kept, part.stop), Span(stop - kept, stop))
     return None
+
+
+def _alike(one: str, other: str) -> int:
+    """How many characters two texts share at their start."""
+    return len(list(itertools.takewhile(bool, map(str.__eq__, one, other))))

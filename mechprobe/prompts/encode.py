@@ -1,7 +1,7 @@
 """From a task to token ids. Spans are found by their tokens' offsets in the prompt."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 

@@ -467,7 +467,7 @@ class Task:
             object.__setattr__(self, name, value)
 
     def _read_messages(self) -> None:
-        """A conversation's prompt is the text of its turns, so that it is a prompt like any other."""
+        """A conversation's prompt is the text of its turns, which makes it like any other."""
         numbers = self.rows if self.rows is not None else ()
         messages = [
             as_messages(given, self.where(example) if len(numbers) else f"messages[{example}]")

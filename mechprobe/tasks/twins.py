@@ -71,7 +71,7 @@ def copy_keys(task: Task) -> list[int]:
 
 
 def shares_prompts(task: Task) -> bool:
-    """Whether different examples have one prompt, as a sentence's words or a prompt's replies do."""
+    """Whether different examples have one prompt, as a sentence's words or several replies do."""
     repeats = repeat_keys(task)
     return len(set(repeats)) < len(task) and (bool(task.replies) or repeats != copy_keys(task))
 

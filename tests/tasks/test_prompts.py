@@ -85,7 +85,7 @@ def test_a_prompt_column_needs_no_option_and_a_task_column_splits_it(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({}, "no \"question\".*'Statement', 'label', 'City Name', 'Size'.*--prompt"),
+        ({}, "has the columns 'Statement', 'label', 'City Name', 'Size'. Name .*--prompt"),
         ({"prompt": "text"}, "no \"text\" column; it has 'Statement', 'label', 'City Name'"),
         ({"prompt": "In {town}"}, "no \"town\" column; it has 'Statement'"),
         ({"prompt": "Statement", "spans": ["town"]}, "no \"town\" column; it has 'Statement'"),
@@ -293,7 +293,7 @@ def test_the_fields_own_data_sets_are_read(shared_data):
     path = shared_data / "world_models" / "world_places.csv"
     (places,) = mp.read_tasks(path, prompt="{name}", target=["latitude", "longitude"])
     assert places.targets["longitude"] == pytest.approx(list(pd.read_csv(path)["longitude"]))
-    assert audit(cities) == audit(places) == []
+    assert audit(places) == [] and "more than once in 3 prompts" in "".join(audit(cities))
     path = shared_data / "comp_mech" / "redefine.json"
     (facts,) = mp.read_tasks(path, answer="target_new", rival="target_true", spans=["subject"])
     assert facts.prompts == [row["prompt"] for row in json.loads(path.read_bytes())]
