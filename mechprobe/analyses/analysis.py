@@ -79,6 +79,10 @@ class Analysis(Scope, ABC):
         """What a sweep calls its runs: their `protocol`."""
         return type(self).__name__.lower()
 
+    @property
+    def reads_next_token(self) -> bool:
+        return not self.reads_activations
+
     def __call__(
         self,
         model: ModelSource,

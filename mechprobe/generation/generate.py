@@ -36,7 +36,7 @@ _TYPES: dict[str, tuple[Any, str]] = {
     "out": (_PATH, f"the path of a new task file. {_PURPOSE}"),
     "substitute": (_PATH, "a file's path"),
     "model": (_PATH, "a hub id, a folder or a server's name for a model"),
-    **dict.fromkeys(("base_url", "prompt", "key_variable"), (str, "text")),
+    **dict.fromkeys(("base_url", "prompt", "key_variable", "encoding"), (str, "text")),
     **dict.fromkeys(("temperature", "timeout"), (Real, "a number")),
     "seed": (Integral, "a whole number"),
     "extra_body": (str | Mapping, "a JSON object"),
@@ -69,6 +69,7 @@ def generate(
     extra_body: str | Mapping[str, Any] | None = None,
     device: str | None = None,
     dtype: str | None = None,
+    encoding: str | None = None,
     progress: bool = False,
 ) -> Generated:
     """Write passages for facts: from templates, by a model, or by swapping answers in your own.
@@ -96,7 +97,7 @@ def generate(
     path = None if out is None else Path(out).expanduser()
     journal = None if model is None else Journal(Path(f"{path}.journal"))
     _check_replaceable(path, journal)
-    chosen, notes = read_facts(os.fspath(facts), top=top, passwords=passwords, seed=seed)
+    chosen, notes = read_facts(os.fspath(facts), top=top, passwords=passwords, seed=seed, encoding=encoding)
     for note in notes:
         _log.warning("%s", note)
     if facts_only:
@@ -107,7 +108,7 @@ def generate(
         for fact in chosen:
             check_claims(fact)
     if substitute is not None:
-        generated = swap_answers(chosen, Path(substitute).expanduser(), n)
+        generated = swap_answers(chosen, Path(substitute).expanduser(), n, encoding)
     elif journal is None:
         generated = Generated(
             notes=["Templates wrote the passages. For varied prose, give --model."]

@@ -17,7 +17,7 @@ _OPENERS = string.ascii_uppercase  # Many tokenizers put one and the same token 
 
 
 def read_facts(
-    source: str, *, top: int | None = None, passwords: int | None = None, seed: int = 0
+    source: str, *, top: int | None = None, passwords: int | None = None, seed: int = 0, encoding: str | None = None
 ) -> tuple[list[Fact], list[str]]:
     """The facts, and what the user should know about their selection."""
     path = Path(source).expanduser()
@@ -34,7 +34,7 @@ def read_facts(
                 f"{path} doesn't exist. Give a facts file, a ConflictQA file, or a bundled name: "
                 "facts, passwords."
             )
-    layout, rows = read_table(path, [FACTS_FILE, CONFLICTQA])
+    layout, rows = read_table(path, [FACTS_FILE, CONFLICTQA], encoding)
     if layout is CONFLICTQA:
         return select_facts(rows, top or PAPER_FACTS)
     return facts_from_rows(rows)[:top], []

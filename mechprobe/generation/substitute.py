@@ -20,7 +20,7 @@ _PASSAGES = Layout("file of passages", ("evidence",))
 _BLANK = "{answer}"
 
 
-def substitute(facts: Sequence[Fact], path: Path, count: int | None = None) -> Generated:
+def substitute(facts: Sequence[Fact], path: Path, count: int | None = None, encoding: str | None = None) -> Generated:
     """One twin per label from each usable passage, or from the first `count` of each fact."""
     for fact in facts:
         if not all(map(is_nameable, fact.claims)):
@@ -31,7 +31,7 @@ def substitute(facts: Sequence[Fact], path: Path, count: int | None = None) -> G
     generated = Generated(
         remedy='Give passages that name one answer of their fact, or have "{answer}" in its place.'
     )
-    rows_of = _rows_by_fact(facts, _read(path), generated)
+    rows_of = _rows_by_fact(facts, _read(path, encoding), generated)
     for fact in facts:
         index = PassageIndex()
         kept: list[tuple[Row, list[str]]] = []
@@ -56,10 +56,10 @@ def substitute(facts: Sequence[Fact], path: Path, count: int | None = None) -> G
     return generated
 
 
-def _read(path: Path) -> list[Row]:
+def _read(path: Path, encoding: str | None) -> list[Row]:
     if path.suffix.lower() != ".txt":
-        return read_table(path, [_PASSAGES])[1]
-    lines = enumerate(read_lines(path, None), start=1)
+        return read_table(path, [_PASSAGES], encoding)[1]
+    lines = enumerate(read_lines(path, encoding), start=1)
     return [Row(str(path), number, {"evidence": line}) for number, line in lines if line.strip()]
 
 

@@ -14,6 +14,7 @@ from mechprobe.tasks.task import Task
 
 _FEWEST_GROUPS, _FEWEST_GROUPS_FOR_TARGETS = 3, 5  # A probe can't be tested on fewer.
 _MOST_CANDIDATES = 64
+_BY_DESIGN = 1.1  # Different examples per prompt. Fewer may share theirs by accident.
 _MASK = "\0"
 # "an actor" and "a dancer" are as alike as "actor" and "dancer".
 _MASKED = re.compile(r" ?(?:\b[Aa]n? )?\0[\0 ]*")
@@ -27,7 +28,7 @@ def effective_groups(task: Task) -> tuple[list[str] | None, list[str]]:
     """
     if task.groups is not None:
         return list(task.groups), []
-    if shares_prompts(task):  # That is by design, so it needs no note.
+    if shares_prompts(task):  # That needs no note.
         keys = twin_keys(task) if task.replies else []
         return _named(task, keys if keys and can_split(task, keys) else repeat_keys(task))
     repeats = repeat_keys(task)
@@ -71,9 +72,9 @@ def copy_keys(task: Task) -> list[int]:
 
 
 def shares_prompts(task: Task) -> bool:
-    """Whether different examples have one prompt, as a sentence's words or several replies do."""
-    repeats = repeat_keys(task)
-    return len(set(repeats)) < len(task) and (bool(task.replies) or repeats != copy_keys(task))
+    """Whether examples share prompts by design, as a sentence's words or several replies do."""
+    fewest = _BY_DESIGN * len(set(repeat_keys(task)))
+    return len(task) > fewest and len(set(copy_keys(task))) > fewest
 
 
 def twin_keys(task: Task) -> list[int]:

@@ -164,7 +164,7 @@ def test_reasoning_is_a_span_where_the_template_shows_it():
         ({}, True, False, "Thinking was turned off"),
         ({"enable_thinking": True}, True, True, ""),
         ({"enable_thinking": False}, False, False, ""),
-        ({"think": False}, False, True, "ignores the chat_options think"),
+        ({"reason": False}, False, True, "ignores the chat_options reason"),
     ],
 )
 def test_thinking_is_off_for_the_next_token_unless_the_user_chose(
@@ -245,9 +245,9 @@ def test_a_generated_reply_keeps_its_ids_through_a_file(kind, form, tmp_path):
     tokenizer, task = kind(TEMPLATES["plain"]), ASKED[form].select([0, 0])
     # Letter by letter, which the tokenizer would never do itself.
     text = "<think>red 東</think> red"
-    ids = [i for c in text for i in tokenizer(f"\n{c}", add_special_tokens=False)["input_ids"]]
-    ids = [i for i in ids if tokenizer.decode([i]) != "\n"]
-    replied = task.with_replies([tokenizer.decode(ids).strip(), ""], [ids, []])
+    skipped = len(tokenizer("\n")["input_ids"])
+    ids = [i for letter in text for i in tokenizer(f"\n{letter}")["input_ids"][skipped:]]
+    replied = task.with_replies([text, ""], [ids, []])
     mp.tasks.write_tasks(replied, tmp_path / "a.csv")
     assert mp.read_tasks(tmp_path / "a.csv") == [replied]
     asked, prompts = encode(task, tokenizer, CFG), encode(replied, tokenizer, CFG)
@@ -256,7 +256,7 @@ def test_a_generated_reply_keeps_its_ids_through_a_file(kind, form, tmp_path):
     assert prompts.spans["reply"] == [(length, length + len(ids)), None]
     assert prompts.spans["prompt"] == [(0, length)] * 2
     assert prompts.spans["paint"] == asked.spans["paint"]
-    assert said(prompts, "thinking").replace(" ", "").rstrip("…") == "red東"
+    assert said(prompts, "thinking").rstrip("…") == "red 東"
 
 
 def test_a_reply_whose_ids_no_longer_spell_it_is_tokenised_anew():

@@ -100,6 +100,10 @@ class Accuracy(Analysis):
         if self.max_new_tokens < 1:
             raise MechprobeError(f"max_new_tokens can't be {self.max_new_tokens}. Give 1 or more.")
 
+    @property
+    def reads_next_token(self) -> bool:
+        return False
+
     def check(self, setup: Setup) -> None:
         check_scorable(setup.prompts, setup.cfg, self.max_new_tokens)
         if self.closed_book:

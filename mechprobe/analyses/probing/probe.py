@@ -152,6 +152,10 @@ class Probe(Analysis):
         return self.protocol
 
     @property
+    def reads_next_token(self) -> bool:
+        return bool(self.patch) or self.usage is not None
+
+    @property
     def _patching(self) -> Analysis | None:
         return (
             patch_for_verdicts(self.seed, str(self.patch), self.max_pairs) if self.patch else None

@@ -12,6 +12,7 @@ from mechprobe.errors import MechprobeError
 from mechprobe.tasks.findings import Finding, count, members, some
 from mechprobe.tasks.matching import plain_label
 from mechprobe.tasks.task import Task
+from mechprobe.tasks.twins import shares_prompts
 
 # Examples per label. A probe refuses fewer than 3, and 10 give each of five folds two to hold out.
 _FEWEST, _RELIABLE = 3, 10
@@ -131,6 +132,8 @@ def _lengths(task: Task) -> Iterator[Finding]:
     lengths, classes = np.array([len(passage) for passage in task.passages]), members(task.labels)
     lengths += np.array(list(map(len, task.replies))) if task.replies else 0
     if len(classes) < 2 or len(task) < _RELIABLE or np.ptp(lengths) == 0:
+        return
+    if not task.replies and shares_prompts(task):  # A sentence's words are no sample of lengths.
         return
     from scipy.stats import mannwhitneyu  # Slow to import.
 

@@ -24,9 +24,10 @@ def text_findings(task: Task, groups: _Groups) -> Iterator[Finding]:
     }
     for check in (_answers, _entities, _stray_spaces, _unread_groups, _ambiguous, _semicolons):
         yield from check(task)
-    yield from _repeats(task, groups)
+    of_words = not task.replies and shares_prompts(task)  # Words and short phrases recur by nature.
+    yield from _repeats(task, groups, exact=of_words)
     yield from _copyable_answers(task, texts)
-    if not shares_prompts(task):  # A sentence's words recur by nature.
+    if not of_words:
         yield from _recurring(task, groups, texts)
 
 
@@ -121,22 +122,24 @@ def _unread_groups(task: Task) -> Iterator[Finding]:
         )
 
 
-def _repeats(task: Task, groups: _Groups) -> Iterator[Finding]:
+def _repeats(task: Task, groups: _Groups, exact: bool) -> Iterator[Finding]:
     columns: list[Sequence[object]] = [task.labels] if task.labels else list(task.targets.values())
     outcomes = [[column[example] for column in columns] for example in range(len(task))]
-    twins = twin_keys(task) if task.groups else []
+    twins = twin_keys(task) if task.groups and not exact else []
     twins = twins if twins and can_split(task, twins) else []
     index, indexed = PassageIndex(task.prompts or ()), []
     clashes, copies, near, parted = {}, {}, {}, {}
     for example, (opener, first) in enumerate(zip(repeat_keys(task), copy_keys(task), strict=True)):
         group = groups[example] if groups else None
-        if opener == example:
+        if opener == example and not exact:
             indexed.append(example)
             text = task.passages[example] if task.shared_question else task.prompt_of(example)
             if (earlier := index.add(text, group)) is not None:
                 near[example] = indexed[earlier]
             elif groups and twins and groups[twins[example]] != group:
                 parted[example] = twins[example]
+        elif first == example:
+            continue
         elif outcomes[first] != outcomes[example]:
             clashes[example] = first
         elif not groups or groups[first] != group:
