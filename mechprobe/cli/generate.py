@@ -51,6 +51,7 @@ class Generate:
     extra_body: str | None = None  # A JSON object of more fields for each request.
     device: str | None = None  # A local model's device.
     dtype: str | None = None  # A local model's dtype.
+    encoding: str | None = None  # The files' encoding, if it isn't Unicode or Windows-1252.
 
     def run(self) -> int:
         generated = mp.generate(**vars(self), progress=True)

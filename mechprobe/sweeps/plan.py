@@ -38,12 +38,15 @@ def plan(
     # Names are made distinct, so that the table averages over nothing but tasks.
     protocols = dict(zip(map(id, analyses), told_apart([a.name for a in analyses]), strict=True))
     heads, jobs = find_heads(tasks), list[Job]()
+    # Reading the next token may turn a chat's thinking off, which gives other prompts.
+    chats = any(task.chat for task in tasks)
+    sharing = list(grouped(analyses, lambda each: (_scope(each), chats and each.reads_next_token)))
     for source, model in zip(sources, told_apart([s.label for s in sources]), strict=True):
         for analysis in analyses:
             analysis.check_model(source.cfg)
         checked = _distinct([as_edits(edits, source.cfg) for edits in edit_sets], _edits_identity)
         names = told_apart([edits_name([edit.describe() for edit in edits]) for edits in checked])
-        for together in grouped(analyses, _scope):
+        for together in sharing:
             by_task = [_jobs(source, task, checked, together, out) for task in tasks]
             for name, same_edits in zip(names, zip(*by_task, strict=True), strict=True):
                 _join_families(same_edits, heads, memory_gb)

@@ -1,5 +1,6 @@
 """Conversations and replies, against Hugging Face's own tokens."""
 
+import dataclasses
 import json
 
 import pytest
@@ -177,14 +178,17 @@ def test_thinking_is_off_for_the_next_token_unless_the_user_chose(
     assert len(prompts.notes) == bool(note) and note in "".join(prompts.notes)
 
 
-def test_a_result_says_that_thinking_was_turned_off(llama, doors, monkeypatch):
+def test_a_result_says_that_thinking_was_turned_off(llama, doors, monkeypatch, tmp_path):
     switch = "{% if enable_thinking is false %} Answer:{% endif %}"
     monkeypatch.setattr(llama.tokenizer, "chat_template", INST_TEMPLATE + switch)
     task = mp.ProbeTask(prompts=doors.prompts, answers=doors.answers, groups=doors.groups, chat=True)
-    for analysis in (mp.lens, mp.patch):
-        result = analysis(llama, task, "resid_post", 0, "last")
-        assert result.attrs["prompt"].endswith("[/INST] Answer:")
-        assert "Thinking was turned off" in str(result.attrs["warnings"])
+    task, cell = dataclasses.replace(task, labels=doors.labels), {"sites": "resid_post", "layers": 0}
+    analyses = [kind(**cell) for kind in (mp.Probe, mp.Lens, mp.Patch)]
+    for run in mp.sweep([llama], [task], analysis=analyses, out=tmp_path).runs:
+        about = mp.load_result(run.folder / "result.nc").attrs
+        off = about["analysis"] != "probe"
+        assert about["prompt"].endswith("[/INST] Answer:") == off
+        assert ("Thinking was turned off" in str(about["warnings"])) == off
 
 
 @KINDS

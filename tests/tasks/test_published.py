@@ -60,6 +60,13 @@ def test_pairs_ids_and_settings_read_back(tmp_path, suffix):
     assert mp.read_tasks(path) == [task]
 
 
+def test_format_version_3_stays_readable():
+    pair = {"corrupted": ["b"], "answer_ids": [1], "rival_ids": [2], "bos": True, "space": False}
+    chat = mp.ProbeTask(messages=[CHAT], system="Hi.", chat_options={"tools": []}, name="chat")
+    tasks = [mp.ProbeTask(prompts=["a"], **pair), chat.with_replies(["=So."], [[7, 8]])]
+    assert mp.read_tasks(INPUTS.parent / "tasks-v3.csv") == tasks
+
+
 def test_in_an_older_file_our_newer_columns_are_the_users(tmp_path):
     text = "prompt,corrupted,bos,format_version\na,b,true,2\n"
     (task,) = read(tmp_path, "a.csv", text)
