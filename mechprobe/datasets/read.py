@@ -102,8 +102,8 @@ def read_tasks(
         (cities,) = mp.read_tasks("cities.csv", prompt="statement", spans=["city"], group="city")
     """
     given = {name: value for name, value in locals().items() if name in ReadOptions.__annotations__}
-    lists = {name: _names(given[name]) for name in ("prompt", "target", "spans", "reply")}
-    options = ReadOptions(**given | lists)
+    given |= {name: _names(given[name]) for name in ("prompt", "target", "spans", "reply")}
+    options = ReadOptions(**given)
     found = _open(source, questions, answers, encoding)
     if not isinstance(found, list):
         layout, rows = read_table(found, options.layouts(), encoding)

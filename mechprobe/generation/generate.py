@@ -97,7 +97,9 @@ def generate(
     path = None if out is None else Path(out).expanduser()
     journal = None if model is None else Journal(Path(f"{path}.journal"))
     _check_replaceable(path, journal)
-    chosen, notes = read_facts(os.fspath(facts), top=top, passwords=passwords, seed=seed, encoding=encoding)
+    chosen, notes = read_facts(
+        os.fspath(facts), top=top, passwords=passwords, seed=seed, encoding=encoding
+    )
     for note in notes:
         _log.warning("%s", note)
     if facts_only:

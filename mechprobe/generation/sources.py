@@ -17,7 +17,12 @@ _OPENERS = string.ascii_uppercase  # Many tokenizers put one and the same token 
 
 
 def read_facts(
-    source: str, *, top: int | None = None, passwords: int | None = None, seed: int = 0, encoding: str | None = None
+    source: str,
+    *,
+    top: int | None = None,
+    passwords: int | None = None,
+    seed: int = 0,
+    encoding: str | None = None,
 ) -> tuple[list[Fact], list[str]]:
     """The facts, and what the user should know about their selection."""
     path = Path(source).expanduser()

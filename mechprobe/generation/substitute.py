@@ -20,7 +20,9 @@ _PASSAGES = Layout("file of passages", ("evidence",))
 _BLANK = "{answer}"
 
 
-def substitute(facts: Sequence[Fact], path: Path, count: int | None = None, encoding: str | None = None) -> Generated:
+def substitute(
+    facts: Sequence[Fact], path: Path, count: int | None = None, encoding: str | None = None
+) -> Generated:
     """One twin per label from each usable passage, or from the first `count` of each fact."""
     for fact in facts:
         if not all(map(is_nameable, fact.claims)):

@@ -137,9 +137,9 @@ class _Builder:
     def _replies(self) -> dict[str, Any]:
         columns = self.options.reply or tuple(filter(None, [self._own("reply")]))
         kept = self._own("reply_ids") if columns == ("reply",) or not columns else ""
-        if not (columns := columns or (kept and ("reply",))):  # A model may say nothing at all.
+        if not (columns or kept):  # With ids alone, the model said nothing at all.
             return {}
-        taken = zip(self.rows, itertools.cycle(map(self._use, columns)))
+        taken = zip(self.rows, itertools.cycle(map(self._use, columns or ["reply"])))
         return {
             "replies": [row.verbatim(column) for row, column in taken],
             "reply_ids": self._token_ids(kept, "delete the column") if kept else (),

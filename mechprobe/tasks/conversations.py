@@ -46,7 +46,7 @@ def as_messages(given: Any, where: str) -> list[dict[str, Any]]:
 def _message(given: Any, where: str) -> dict[str, Any]:
     # A table of structs gives every message all keys, and templates test whether a key is there.
     items = given.items() if isinstance(given, Mapping) else ()
-    message = {_RENAMED.get(key, key): value for key, value in items if value is not None}
+    message = {str(_RENAMED.get(key, key)): value for key, value in items if value is not None}
     if not (role := _ROLES.get(str(message.get("role")).strip().casefold())):
         raise MechprobeError(
             f"{where}: its role is {message.get('role')!r}. Give system, user, assistant or tool."

@@ -99,11 +99,11 @@ def counterpart(text: str, other: str, span: Span) -> Span | None:
     inside = [
         i for i, word in enumerate(ours) if word.end() > span.start and word.start() < span.stop
     ]
-    words = ([word[0] for word in version] for version in (ours, theirs))
+    words, others = ([word[0] for word in version] for version in (ours, theirs))
     # Versions with as many words line up word by word, even where two names change places.
     blocks = [("equal", 0, len(ours), 0, len(ours))]
     if len(ours) != len(theirs):
-        blocks = [*difflib.SequenceMatcher(None, *words, autojunk=False).get_opcodes()]
+        blocks = [*difflib.SequenceMatcher(None, words, others, autojunk=False).get_opcodes()]
     found: list[int] = []
     for _, first, stop, other_first, other_stop in blocks:
         own = [i - first + other_first for i in inside if first <= i < stop]

@@ -450,7 +450,7 @@ class Task:
 
     def digest(self) -> str:
         """A hash of the content, whichever file and rows it came from."""
-        always = _HASHED_OF_IDS if self.input_ids else _HASHED_OF_TEXT
+        always: Sequence[str] = _HASHED_OF_IDS if self.input_ids else _HASHED_OF_TEXT
         always = (*always, "space") if self.space is not None else always
         given = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.compare}
         return _hash({name: value for name, value in given.items() if value or name in always})

@@ -181,8 +181,13 @@ def test_thinking_is_off_for_the_next_token_unless_the_user_chose(
 def test_a_result_says_that_thinking_was_turned_off(llama, doors, monkeypatch, tmp_path):
     switch = "{% if enable_thinking is false %} Answer:{% endif %}"
     monkeypatch.setattr(llama.tokenizer, "chat_template", INST_TEMPLATE + switch)
-    task = mp.ProbeTask(prompts=doors.prompts, answers=doors.answers, groups=doors.groups, chat=True)
-    task, cell = dataclasses.replace(task, labels=doors.labels), {"sites": "resid_post", "layers": 0}
+    task = mp.ProbeTask(
+        prompts=doors.prompts, answers=doors.answers, groups=doors.groups, chat=True
+    )
+    task, cell = (
+        dataclasses.replace(task, labels=doors.labels),
+        {"sites": "resid_post", "layers": 0},
+    )
     analyses = [kind(**cell) for kind in (mp.Probe, mp.Lens, mp.Patch)]
     for run in mp.sweep([llama], [task], analysis=analyses, out=tmp_path).runs:
         about = mp.load_result(run.folder / "result.nc").attrs
@@ -273,7 +278,10 @@ def test_a_reply_whose_ids_no_longer_spell_it_is_tokenised_anew():
 
 @pytest.mark.slow
 def test_real_conversations_are_smollm2s_own_tokens(shared_data):
-    path, tokenizer = shared_data / "high_stakes/chats.jsonl", AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    path, tokenizer = (
+        shared_data / "high_stakes/chats.jsonl",
+        AutoTokenizer.from_pretrained(DEFAULT_MODEL),
+    )
     chats = [json.loads(json.loads(line)["inputs"]) for line in path.read_bytes().splitlines()]
     (task,) = mp.read_tasks(path, messages="inputs", label="labels")
     prompts = encode(task, tokenizer, type(CFG)(**vars(CFG) | {"n_ctx": 10**5}))

@@ -192,7 +192,9 @@ def test_spans_of_one_text_take_its_places_in_their_order(tmp_path):
     for each in (task, *mp.read_tasks(tmp_path / "a.csv")):
         assert each.locate("city") == [(12, 22), (3, 13)]
         assert each.locate("country") == [(29, 39), (3, 13)]
-    assert 'more than once in 1 prompt (row 2)' in audit(task)[0] and "offsets:city" in audit(task)[0]
+    assert (
+        "more than once in 1 prompt (row 2)" in audit(task)[0] and "offsets:city" in audit(task)[0]
+    )
 
 
 @pytest.mark.parametrize("cell", [[0, 3], "[0, 3]", "(0, 3)", "0-3"])
@@ -215,8 +217,16 @@ CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": 
         ("inputs", json.dumps(CHAT), {"messages": "inputs"}),
         ("inputs", json.dumps(CHAT), {"prompt": "inputs", "chat": True}),
         ("prompt", CHAT, {}),
-        ("conversations", [{"from": "system", "value": "Be brief."}, {"from": "human", "value": "Why?"}], {}),
-        ("messages", [CHAT[0], {"role": "user", "content": [{"type": "text", "text": "Why?"}]}], {}),
+        (
+            "conversations",
+            [{"from": "system", "value": "Be brief."}, {"from": "human", "value": "Why?"}],
+            {},
+        ),
+        (
+            "messages",
+            [CHAT[0], {"role": "user", "content": [{"type": "text", "text": "Why?"}]}],
+            {},
+        ),
     ],
 )
 def test_a_conversation_is_read_in_any_spelling(tmp_path, column, cell, options):
