@@ -21,7 +21,7 @@ from mechprobe.locations.sites import site_axis, site_shape
 from mechprobe.models.devices import dtype_name
 from mechprobe.models.model import Model
 from mechprobe.prompts.answers import Answers, Ids, encode_answers
-from mechprobe.prompts.encode import encode
+from mechprobe.prompts.encode import Prompts, encode
 from mechprobe.prompts.frame import check_template
 from mechprobe.prompts.positions import Located, default_positions, locate
 from mechprobe.results.schema import Axis, map_axes, unit_axis
@@ -47,6 +47,11 @@ class Scope(Cells):
         if self.template is not None:
             check_template(self.template)
 
+    @property
+    def reads_next_token(self) -> bool:
+        """Whether it scores what follows the prompt. A chat's reasoning is then turned off."""
+        return False
+
     def positions_used(self) -> list[Positions]:
         """All that must be found in each prompt."""
         return [self.positions]
@@ -68,7 +73,7 @@ class Setup:
         self.sites, self.layers = scope.of_model(cfg)
         self.edits = as_edits(edits, cfg)
         self.task = scope.matched(task, self.edits)
-        self.prompts = encode(self.task, tokenizer, cfg, scope.template)
+        self.prompts = self._encode(self.task)
         self.positions = scope.positions or default_positions(self.prompts)
         self._check_edits()
 
@@ -84,10 +89,7 @@ class Setup:
         other = copy.copy(self)
         for name in ("located", "groups", "answers", "executor"):
             vars(other).pop(name, None)
-        other.task, other.prompts = (
-            task,
-            encode(task, self.tokenizer, self.cfg, self.scope.template),
-        )
+        other.task, other.prompts = task, self._encode(task)
         other._check_edits()
         return other
 
@@ -163,6 +165,10 @@ class Setup:
             "edits": [edit.describe() for edit in self.edits],
         }
 
+    def _encode(self, task: Task) -> Prompts:
+        template, next_token = self.scope.template, self.scope.reads_next_token
+        return encode(task, self.tokenizer, self.cfg, template, next_token=next_token)
+
     def _check_edits(self) -> None:
         for edit in self.edits:
             edit.check_prompts(self.prompts)
@@ -233,6 +239,7 @@ class Study(Setup):
     def _warnings(self) -> Iterator[str]:
         model = self.model
         yield from audit(self.task)
+        yield from self.prompts.notes
         yield from model.warnings
         if model.is_folded:
             yield (

@@ -20,13 +20,11 @@ class Token(NamedTuple):
         return any(self.start < stop and start < self.stop for start, stop in spans)
 
 
-def tokenize(
-    tokenizer: Any, text: str, *, as_text: bool = False, specials: bool = False, start: int = 0
-) -> list[Token]:
-    """With `as_text`, a written `<s>` is no special token. With `specials`, BOS may be added."""
+def tokenize(tokenizer: Any, text: str, *, as_text: bool = False, start: int = 0) -> list[Token]:
+    """The text's own tokens. With `as_text`, a written `<s>` is no special token."""
     encoded = tokenizer(
         text,
-        add_special_tokens=specials,
+        add_special_tokens=False,
         return_offsets_mapping=True,
         split_special_tokens=as_text,
         verbose=False,
@@ -51,7 +49,7 @@ def tokenize_framed(tokenizer: Any, text: str, users_text: Sequence[Span]) -> li
     return kept
 
 
-def before_answer(tokenizer: Any, text: str, tokens: list[Token], answer: str) -> list[Token]:
+def retokenize_end(tokenizer: Any, text: str, tokens: list[Token], answer: str) -> list[Token]:
     """A prompt's tokens as they are when an answer follows, which may take its trailing space."""
     start = max(0, len(text.rstrip()) - 1)
     alone, joined = (tokenize(tokenizer, text[start:] + end, start=start) for end in ("", answer))
@@ -59,6 +57,22 @@ def before_answer(tokenizer: Any, text: str, tokens: list[Token], answer: str) -
     same = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, alone, inside)))
     kept = tokens[: len(tokens) - len(alone) + same] + inside[same:]
     return kept if same and tokens[len(kept) - len(inside) + same :] == alone[same:] else tokens
+
+
+def spell(tokenizer: Any, ids: Sequence[int], start: int) -> tuple[str, list[Token]]:
+    """The text of ids that continue a prompt of `start` characters, and their tokens."""
+    decode = tokenizer.backend_tokenizer.decode
+    # A first token would lose its leading space, so each is decoded after this one.
+    before = [token.id for token in tokenize(tokenizer, "a")]
+    skipped, text, tokens = len(decode(before, False)), "", list[Token]()
+    for count in range(1, len(ids) + 1):
+        waiting = ids[len(tokens) : count]
+        piece = decode([*before, *waiting], False)[skipped:]
+        # A character has up to 4 bytes, which may come in as many tokens.
+        if not piece.endswith("\ufffd") or len(waiting) == 4 or count == len(ids):
+            first, text = start + len(text), text + piece
+            tokens += [Token(token, first, first + len(piece)) for token in waiting]
+    return text, tokens
 
 
 def token_texts(tokenizer: Any, text: str, tokens: Sequence[Token]) -> list[str]:
