@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+RUNNABLE := .venv/runnable
 
 DEVICE ?= cuda
 SHAPE ?= 7b
@@ -9,14 +10,24 @@ SHAPE ?= 7b
 
 install: $(INSTALLED)
 
-$(INSTALLED): requirements.lock pyproject.toml
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+$(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("mechprobe needs Python 3.11 or later: make PYTHON=python3.11")'
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check -r requirements.lock
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --no-build-isolation -e .
+	$(PYTHON) -m venv .venv
+
+# Everything, for development.
+$(INSTALLED): requirements.lock pyproject.toml | $(BIN)/python
+	$(PIP) -r requirements.lock
+	$(PIP) --no-deps --no-build-isolation -e .
+	touch $(RUNNABLE) $@
+
+# Only what the package needs, at the locked versions.
+$(RUNNABLE): requirements.lock pyproject.toml | $(BIN)/python
+	$(PIP) --constraint requirements.lock -e .
 	touch $@
 
-demo: $(INSTALLED)
+demo: $(RUNNABLE)
 	$(BIN)/mechprobe demo
 
 # Each script keeps its finished runs in runs/figures, so this goes on where it was stopped. OPTIONS
@@ -41,7 +52,7 @@ test-all: test
 # TransformerLens 4 needs nothing that 3.9 doesn't, so it lies in a folder that shadows .venv's.
 .venv/%/installed: requirements-%.lock $(INSTALLED)
 	rm -rf $(@D)
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target $(@D) -r $<
+	$(PIP) --no-deps --target $(@D) -r $<
 	PYTHONPATH=$(@D) $(BIN)/python -c 'from transformer_lens import __file__ as f; assert "$(@D)" in f'
 	touch $@
 
