@@ -65,9 +65,11 @@ test-bridge: .venv/bridge/installed .venv/bridge-oldest/installed
 	PYTHONPATH="$(CURDIR)/.venv/bridge-oldest" $(PYTEST) tests/models
 
 # The oldest release of each dependency that pyproject.toml allows, but for torch, which is too large.
+# Those of pandas and transformers need the first two named here.
 .venv/floors/installed: pyproject.toml $(INSTALLED)
 	rm -rf $(@D)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target $(@D) \
+		pytz "tokenizers<=0.23.0" \
 		$$(sed -nE '/^dependencies/,/^]/ s/^ *"([a-z0-9-]+)>=([0-9.]+).*/\1==\2/p' $< | grep -v ^torch=)
 	touch $@
 
