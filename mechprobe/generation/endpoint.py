@@ -133,7 +133,8 @@ class Endpoint:
                 "--base-url needs the openai client. Install mechprobe with its `openai` extra."
             ) from error
         self._openai = openai
-        key, hooks = self._key or "none", {"request": [_withhold], "response": [_mark_for_retry]}
+        key = self._key or "none"
+        hooks: dict[str, Any] = {"request": [_withhold], "response": [_mark_for_retry]}
         self._client = openai.OpenAI(
             base_url=base_url,
             api_key=key,
