@@ -83,7 +83,7 @@ class Probe(Command):
         if self.test and PROTOCOL not in protocols:
             raise MechprobeError(f"--test needs --protocol {PROTOCOL}.")
         warn_of(tested := [task for source in self.test for task in self.reading.read(source)])
-        shared = {field.name: options.get(field.name) for field in dataclasses.fields(Scope)}
+        shared = {f.name: options[f.name] for f in dataclasses.fields(Scope) if f.name in options}
         return [*analyses, *(mp.Transfer(**shared, seed=self.seed, test=task) for task in tested)]
 
     def run(self) -> int:

@@ -160,24 +160,20 @@ def _spaces(
     if likelihood is None:
         return spaces
 
-    # The first answer of the first few examples. One that leaves no room is refused later.
-    samples = [
-        [
-            (example, ids(example, text, False), ids(example, text, True))
-            for example, text in sorted(dict(reversed(own)).items())[:_SAMPLE]
-        ]
-        for own in kinds.values()
-    ]
+    def both_joins(own: list[tuple[int, str]]) -> list[list[tuple[int, Ids]]]:
+        """The first answer of the first few examples, with no space and with one."""
+        sample = sorted(dict(reversed(own)).items())[:_SAMPLE]
+        return [[(i, ids(i, text, space)) for i, text in sample] for space in (False, True)]
+
+    samples = list(map(both_joins, kinds.values()))
     asked = [
         (example, answer)
-        for sample in samples
-        for example, *both in sample
-        for answer in both
+        for joined, spaced in samples
+        for example, answer in joined + spaced
         if 0 < len(answer) <= cfg.n_ctx + 1 - len(prompts.input_ids[example])
     ]
     found = dict(zip(asked, likelihood(*zip(*asked, strict=True)), strict=True)) if asked else {}
-    for own, sample in zip(kinds.values(), samples, strict=True):
-        joined, spaced = ([(row[0], row[side]) for row in sample] for side in (1, 2))
+    for own, (joined, spaced) in zip(kinds.values(), samples, strict=True):
         without, with_space = (fmean(found.get(a, -math.inf) for a in x) for x in (joined, spaced))
         length = fmean(len(answer) for _, answer in (spaced if with_space > without else joined))
         if max(without, with_space) > length * (_INFORMED - math.log(cfg.d_vocab)):

@@ -95,8 +95,8 @@ def finish(run: Run, result: xr.Dataset, command: str) -> None:
         shutil.rmtree(draft, ignore_errors=True)
     _remove_drafts(folder)
     run.status = "new"
-    if cause := result.attrs.get("incomplete"):
-        run.status, run.error = "failed", f"{cause} The rest is in {folder}."
+    if missing := result.attrs.get("incomplete"):
+        run.status, run.error = "failed", f"{missing} The rest is in {folder}."
 
 
 def _remove_drafts(folder: Path) -> None:

@@ -175,7 +175,7 @@ class DoseResponse(Analysis):
             ]
             damage["unrelated_kl"] = kl, aside.groups
 
-        values, random = {}, {score.name: change[:, 1:].mean(0)}
+        values, random = dict[str, Tensor](), {score.name: change[:, 1:].mean(0)}
         for name, (scores, groups) in damage.items():
             mean, low, high = interval(scores, groups)
             values |= {name: mean[0], f"{name}_low": low[0].clamp(min=0), f"{name}_high": high[0]}

@@ -9,7 +9,7 @@ _NEAR = 16
 
 
 def most_alike(
-    prompts: Sequence[Sequence[int]], examples: Iterable[int], allowed: Callable[[int, int], bool]
+    prompts: Sequence[list[int]], examples: Iterable[int], allowed: Callable[[int, int], bool]
 ) -> list[Couple]:
     """Couples that share no example, taken greedily by the share of features that they share."""
     features = {example: _features(prompts[example]) for example in examples}
@@ -34,7 +34,7 @@ def _features(ids: Sequence[int]) -> set[Hashable]:
 
 
 def _candidates(
-    prompts: Sequence[Sequence[int]], left: list[int], allowed: Callable[[int, int], bool]
+    prompts: Sequence[list[int]], left: list[int], allowed: Callable[[int, int], bool]
 ) -> list[Couple]:
     """Prompts that end alike, or are as long and begin alike. If none may pair, look further."""
     orders = (

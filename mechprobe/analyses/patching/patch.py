@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import torch
 import xarray as xr
@@ -201,7 +201,7 @@ class Patch(Analysis):
         )
         values = dict(zip(("share", "share_low", "share_high"), shares, strict=True))
         values["measured"] = screened.measured
-        about = patcher.study.at_positions(aligned.located) | {
+        about: dict[str, Any] = patcher.study.at_positions(aligned.located) | {
             "prompt": "".join(patcher.study.prompts.pieces[pairs.recipients[0]]),
             "warnings": pairs.warnings,
             "method": self.method,
