@@ -65,16 +65,18 @@ test-bridge: .venv/bridge/installed .venv/bridge-oldest/installed
 	PYTHONPATH="$(CURDIR)/.venv/bridge-oldest" $(PYTEST) tests/models
 
 # The oldest release of each dependency that pyproject.toml allows, but for torch, which is too large.
-# Those of pandas and transformers need the first two named here.
+# They lie in an environment that falls back on .venv, so pip replaces only what doesn't fit them.
+PACKAGES := -c 'import site; print(site.getsitepackages()[0])'
+
 .venv/floors/installed: pyproject.toml $(INSTALLED)
-	rm -rf $(@D)
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target $(@D) \
-		pytz "tokenizers<=0.23.0" \
+	$(PYTHON) -m venv --clear --without-pip $(@D)
+	$(BIN)/python $(PACKAGES) > "$$($(@D)/bin/python $(PACKAGES))/locked.pth"
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-warn-conflicts \
 		$$(sed -nE '/^dependencies/,/^]/ s/^ *"([a-z0-9-]+)>=([0-9.]+).*/\1==\2/p' $< | grep -v ^torch=)
 	touch $@
 
 test-floors: .venv/floors/installed
-	PYTHONPATH="$(CURDIR)/.venv/floors" PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest tests/test_floors.py
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .venv/floors/bin/python -m pytest tests/test_floors.py
 
 gpu-check: $(INSTALLED)
 	HF_HUB_OFFLINE=1 $(BIN)/python benchmarks/gpu_check.py --device $(DEVICE) --shape $(SHAPE)
