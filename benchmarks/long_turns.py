@@ -35,7 +35,7 @@ def measure(folder: str, examples: int, words: int) -> None:
     before = megabytes("VmRSS")
     acts = mp.capture(model, task, positions="turn")
     means, peak = acts.values.nbytes / 1e6, megabytes("VmHWM") - before
-    print(f"| {examples} | {words} | {means:.1f} | {means * words:.0f} | {peak:.0f} |", flush=True)
+    print(f"| {examples} | {words} | {means:.2f} | {means * words:.0f} | {peak:.0f} |", flush=True)
 
 
 if __name__ == "__main__":
