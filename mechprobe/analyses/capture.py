@@ -34,8 +34,6 @@ _CAPTURED = "activations"
 # From this many on, the tokens before the first that is read give the last layer only their keys.
 _LEAST_UNREAD = 8
 
-Values = Float[Tensor, "example site layer position *feature"]
-
 
 def capture(
     model: ModelSource,
@@ -193,10 +191,14 @@ def _fill(
     rows = [row for row, leader in enumerate(batch.examples) for _ in sharing[leader]]
     columns = batch_columns(study.located, replace(batch.rows(rows), examples=examples))
     keys = torch.cat([cache.mask, batch.mask], 1)
-    values = acts.values.new_empty(len(examples), *acts.values.shape[1:], device=device)
+    values, places = acts.values, torch.tensor(examples)
+    if device.type != "cpu":
+        values = values.new_empty(len(examples), *values.shape[1:], device=device)
+        places = torch.arange(len(examples), device=device)
+    # By hook point, in the order of firing: each example's sum, which is finite if all of it is.
+    sums: dict[str, Float[Tensor, " example"]] = {}
     shown = [examples.index(example) for example in acts.shown if example in examples]
     patterns = values.new_empty(len(shown), *acts.attention[0].shape[:-1], keys.shape[1]).float()
-    fired: dict[str, tuple[int, int]] = {}
     silent = {
         hook_name(site, layer): (s, n)
         for n, layer in enumerate(acts.layers)
@@ -209,8 +211,9 @@ def _fill(
         readers = [RowReader(columns[place] - first, rows[place]) for place in shown]
 
         def keep(point: str, x: Stream, hook: Any) -> None:
-            s, n = fired[point] = silent.pop(point)
-            values[:, s, n] = read(x)
+            (s, n), kept = silent.pop(point), read(x).to(values)
+            values[:, s, n].index_copy_(0, places, kept)
+            sums[point] = kept.flatten(1).sum(1, dtype=torch.float32)
 
         def attend(n: int, pattern: PatternRows, device: torch.device) -> None:
             for kept, reader in zip(patterns, readers, strict=True):
@@ -237,25 +240,19 @@ def _fill(
         raise MechprobeError(
             f"{next(iter(silent))} never fired in {study.model.name}. Choose other sites."
         )
-    acts.values[examples] = _finite(study, examples, values.cpu(), fired)
+    _check_finite(study, examples, sums)
+    if values is not acts.values:
+        acts.values[examples] = values.cpu()
     for place, pattern in zip(shown, patterns.cpu(), strict=True):
         acts.attention[acts.shown.index(examples[place])][:] = pattern[..., keys[rows[place]]]
 
 
-def _finite(
-    study: Study, examples: list[int], values: Values, fired: dict[str, tuple[int, int]]
-) -> Values:
-    """Refuse a batch's values unless all are finite, naming the first point where they aren't."""
-    flat = values.flatten(3)
-    broken = ~(flat.amax(3).isfinite() & flat.amin(3).isfinite())
-    for point, (s, n) in fired.items() if broken.any() else ():
-        if broken[:, s, n].any():
-            raise MechprobeError(
-                f"{study.task.where(examples[int(broken[:, s, n].int().argmax())])}: {point} is "
-                "not finite. Check the edits, or set a wider dtype than "
-                f"{dtype_name(values.dtype)}."
-            )
-    return values
+def _check_finite(study: Study, examples: list[int], sums: dict[str, Tensor]) -> None:
+    for point, row in (~torch.stack(list(sums.values())).cpu().isfinite()).nonzero()[:1].tolist():
+        raise MechprobeError(
+            f"{study.task.where(examples[row])}: {list(sums)[point]} is not finite. Check the "
+            f"edits, or set a wider dtype than {dtype_name(study.cfg.dtype)}."
+        )
 
 
 def _shortest_per_label(setup: Setup, examples: Sequence[int]) -> list[int]:

@@ -86,5 +86,8 @@ def token_texts(tokenizer: Any, text: str, tokens: Sequence[Token]) -> list[str]
 
 def covering(tokens: Sequence[Token], characters: Span) -> Span | None:
     """The tokens that cover any of these characters."""
-    found = [index for index, token in enumerate(tokens) if token.overlaps(characters)]
+    start, stop = characters
+    found = [
+        index for index, (_, first, last) in enumerate(tokens) if first < stop and start < last
+    ]
     return Span(found[0], found[-1] + 1) if found else None

@@ -4,9 +4,10 @@ A probe that is trained on one twin and tested on another knows the wording alre
 are not those of new text. So where a task has no groups, its twins and repeats become groups.
 """
 
+import functools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from mechprobe.tasks.findings import count, members
 from mechprobe.tasks.matching import WORD, is_verdict, plain, spans
@@ -18,6 +19,18 @@ _BY_DESIGN = 1.1  # Different examples per prompt. Fewer may share theirs by acc
 _MASK = "\0"
 # "an actor" and "a dancer" are as alike as "actor" and "dancer".
 _MASKED = re.compile(r" ?(?:\b[Aa]n? )?\0[\0 ]*")
+
+
+def _once_a_task(find: Callable[[Task], list[int]]) -> Callable[[Task], list[int]]:
+    """The audit asks several times, so the answer is kept on the task, as by `cached_property`."""
+
+    @functools.wraps(find)
+    def kept(task: Task) -> list[int]:
+        if find.__name__ not in vars(task):
+            vars(task)[find.__name__] = find(task)
+        return list(vars(task)[find.__name__])
+
+    return kept
 
 
 def effective_groups(task: Task) -> tuple[list[str] | None, list[str]]:
@@ -52,11 +65,13 @@ def effective_groups(task: Task) -> tuple[list[str] | None, list[str]]:
     return None, notes
 
 
+@_once_a_task
 def repeat_keys(task: Task) -> list[int]:
     """For each example, the first one that shows the model the same prompt."""
     return _firsts(plain(task.prompt_of(example)) for example in range(len(task)))
 
 
+@_once_a_task
 def copy_keys(task: Task) -> list[int]:
     """For each example, the first one with the same prompt, reply and system prompt, and spans."""
     texts = (plain(task.text_of(example)) for example in range(len(task)))
