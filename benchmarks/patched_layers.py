@@ -10,12 +10,15 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
 
 import mechprobe as mp
-from mechprobe.analyses.patching.reruns import Reruns
+from mechprobe.analyses.patching.patcher import BATCH
+from mechprobe.analyses.patching.reruns import Reruns, batch_rows
+from mechprobe.engine.batches import Batching
 from mechprobe.models.model import Model
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -49,6 +52,14 @@ def milliseconds_in_one_call(model: Model) -> float:
     return 1e3 * (time.process_time() - started) / model.cfg.n_layers
 
 
+def rows_at_7b(free: float, layers_held: int, size: int | None = None) -> int:
+    """Prompts of 216 tokens, of which the last 18 run again, as in the authors' passwords."""
+    shape = {"n_heads": 32, "d_head": 128, "d_model": 4096, "d_mlp": 11008}
+    cfg, rows = SimpleNamespace(dtype=torch.bfloat16, **shape), torch.ones(10_000, dtype=torch.long)
+    batching, memory = Batching(torch.device("cuda"), size), BATCH * free / layers_held
+    return batch_rows(cfg, batching, memory, 216 * rows, 18 * rows, rows.float())
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
@@ -59,3 +70,6 @@ if __name__ == "__main__":
     print(
         f"In a whole pass a layer takes {alone:.1f} ms, so our own time is {best - alone:.1f} ms."
     )
+    free = 80e9 - 13.5e9
+    print(f"Rows at 7B: {rows_at_7b(free, 1)}, and {rows_at_7b(free, 32)} for a gradient.")
+    print(f"With batch_size=512: {rows_at_7b(free, 1, 512)} and {rows_at_7b(free, 32, 512)}.")

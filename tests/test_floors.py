@@ -10,7 +10,7 @@ from mechprobe.cli import main
 @pytest.mark.slow
 def test_files_become_a_result_and_a_report(llama_folder, llama, doors, tmp_path):
     table = pd.DataFrame({"prompt": doors.prompts, "answer": doors.labels, "group": doors.groups})
-    table["prompt"] = "Café: " + table.prompt
+    table = table.assign(prompt="Café: " + table.prompt, label=table.answer)
     table.to_csv(tmp_path / "doors.csv", index=False, encoding="cp1252")
     table.to_excel(tmp_path / "doors.xlsx", index=False)
     table.to_parquet(tmp_path / "doors.parquet", index=False)

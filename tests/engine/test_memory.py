@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import mechprobe as mp
+from mechprobe.engine import memory
 from mechprobe.probes.calibrated import inference
 from tests import oracle
 
@@ -50,3 +51,24 @@ def test_probing_goes_on_with_fewer_cells_at_a_time(monkeypatch, error):
     most = 0
     with pytest.raises(mp.MechprobeError, match="Probing one cell takes"):
         mp.v_information(x, y)
+
+
+def test_patching_obeys_the_batch_size_and_else_the_cards_free_memory(llama, doors, monkeypatch):
+    run, sizes = type(llama).run, []
+
+    def counting(self, inputs, *args, **options):
+        sizes.extend([len(inputs)] if inputs.is_floating_point() else [])
+        return run(self, inputs, *args, **options)
+
+    def largest(**runtime):
+        sizes.clear()
+        mp.patch(llama, doors, "head_out", None, "last", method="exact", max_pairs=4, **runtime)
+        return max(sizes)
+
+    monkeypatch.setattr(type(llama), "run", counting)
+    assert largest(memory_gb=1e-4) < largest(memory_gb=1e-4, batch_size=10) == 10
+    monkeypatch.setattr(memory, "homes", lambda model: [torch.device("cuda", n) for n in (0, 1)])
+    monkeypatch.setattr(memory, "free_bytes", lambda card: 10**9)
+    assert largest(memory_gb=1e-4) == 4 * 12
+    monkeypatch.setattr(memory, "free_bytes", lambda card: 10**5 if card.index else 10**9)
+    assert largest() < 10

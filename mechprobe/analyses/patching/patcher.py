@@ -12,13 +12,13 @@ from mechprobe.analyses.patching.recording import Recording, Text, in_slices
 from mechprobe.analyses.patching.reruns import Reruns
 from mechprobe.analyses.patching.swaps import Write, overwrite
 from mechprobe.analyses.study import Study
-from mechprobe.engine.memory import allocate
+from mechprobe.engine.memory import allocate, working_bytes
 from mechprobe.engine.metrics import Rows
 from mechprobe.engine.unembedding import Unembedding
 from mechprobe.errors import MechprobeError, within_memory
 from mechprobe.progress import progress_bar
 
-# Of `memory_gb`: for the recording, for a batch, and for the scores.
+# For the recording and for a batch: of a GPU's free memory, or else of `memory_gb`, as for scores.
 RECORDING, BATCH, SCORES = 0.4, 0.3, 0.1
 _SWAPS_AT_ONCE = 2**16
 
@@ -41,7 +41,7 @@ class Patcher:
     def __init__(self, aligned: Alignment, write: Write = overwrite) -> None:
         study = cast(Study, aligned.setup)
         self.study, self.aligned, self.metric, self.write = study, aligned, aligned.metric, write
-        self._memory = study.runtime.memory_gb * 1e9
+        self._memory = working_bytes(study.model, study.runtime.memory_gb * 1e9)
         self.scores = self.blank()
         self.total = torch.zeros(len(aligned.pairs))
         self._unembedding = Unembedding(study.executor)
@@ -128,7 +128,8 @@ class Patcher:
         aligned, everything = self.aligned, slice(0, len(self.total))
         room = max(2, int(RECORDING * self._memory / aligned.text_bytes))
         widest = aligned.widths.sum(2).max()
-        at_once = max(1, _SWAPS_AT_ONCE // (len(cells) * int(widest)))
+        few = self.study.model.device.type == "cpu" and not self.study.runtime.batch_size
+        at_once = max(1, _SWAPS_AT_ONCE * (1 if few else 32) // (len(cells) * int(widest)))
         if not (self._latest and self._latest.pairs == everything):
             tokens += aligned.recorded_tokens(everything)
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from mechprobe.analyses.patching.recording import Activation, Recording, in_slices
 from mechprobe.analyses.patching.swaps import Swaps, Write
+from mechprobe.engine.batches import Batching
 from mechprobe.engine.executor import Stream
 from mechprobe.engine.metrics import Ends, Metric, Rows
 from mechprobe.engine.unembedding import Unembedding
@@ -149,6 +150,12 @@ class Reruns:
         """
         recording = self.recording
         executor, batch = recording.executor, recording.batch(texts, width)
+        top, read = recording.cfg.n_layers - 1, self.metric.width
+        # Unless a swap there reaches later tokens, the last layer needs only keys from the unread.
+        reaching = torch.tensor([SITE_TABLE[site].reaches_later_tokens for site in recording.sites])
+        at_top = swaps.layer == top
+        trims = width > read and not (recording.whole or (at_top & reaching[swaps.site]).any())
+        swaps = swaps.take(~at_top | (swaps.token >= -read)) if trims else swaps
         hooks = {
             (point.site, point.layer): partial(point.patched, self.write)
             for point, _ in swaps.by_point(recording)
@@ -159,18 +166,21 @@ class Reruns:
         joined: list[Stream] = []
         for layer in range(int(first[0]), recording.cfg.n_layers + 1):
             if (joining := first == layer).any():
-                joined.append(recording.values[STREAM, layer - 1][texts[joining], -width:])
-            stream = torch.cat(joined)
+                kept = read if trims and layer > top else width
+                joined.append(recording.values[STREAM, layer - 1][texts[joining], -kept:])
+            stream = torch.cat(joined) if joined[1:] else joined[0]
             if hook := hooks.pop((STREAM, layer - 1), None):
                 stream = hook(stream)
-            if layer < recording.cfg.n_layers:
+            if layer <= top:
+                rows = batch.rows(list(range(len(stream))))
+                cache = recording.cache(texts[: len(stream)], width, [layer])
+                if trims and layer == top:
+                    executor.keep_keys(rows.columns(slice(-read)), top, stream[:, :-read], cache)
+                    rows, stream = rows.columns(slice(-read, None)), stream[:, -read:].contiguous()
                 inside = [(site, layer) for site in recording.sites if site != STREAM]
+                watchers = [(hook_name(*at), hooks[at]) for at in inside if at in hooks]
                 stream = executor.run(
-                    batch.rows(list(range(len(stream)))),
-                    [(hook_name(*at), hooks[at]) for at in inside if at in hooks],
-                    entering=(layer, stream),
-                    stop=layer + 1,
-                    cache=recording.cache(texts[: len(stream)], width, [layer]),
+                    rows, watchers, entering=(layer, stream), stop=layer + 1, cache=cache
                 )
             joined = [stream]
         return stream[:, -self.metric.width :]
@@ -201,23 +211,35 @@ class Reruns:
     def _fitting(
         self, lengths: Rows, tokens: Rows, depths: Float[Tensor, " row"], layers_held: int
     ) -> int:
-        """How many of these rows go in one batch. The first has the most `tokens` to run.
-
-        The batch runs that many for every row. A row joins only while the tokens so wasted cost
-        less than another call to the model.
-        """
         cfg, batching = self.recording.cfg, self.recording.executor.batching
-        width = int(tokens[0])
-        most = batching.size or max(1, 2 * batching.tokens // width)
-        lengths, tokens, depths = lengths[:most], tokens[:most], depths[:most]
-        keys = lengths.cummax(0).values * torch.arange(1, len(lengths) + 1)
+        return batch_rows(cfg, batching, self.memory / layers_held, lengths, tokens, depths)
+
+
+def batch_rows(
+    cfg: Any,
+    batching: Batching,
+    memory: float,
+    lengths: Rows,
+    tokens: Rows,
+    depths: Float[Tensor, " row"],
+) -> int:
+    """How many of these rows go in one batch, with `memory` bytes for a layer.
+
+    The first has the most `tokens` to run, and the batch runs that many for every row. Unless the
+    user gave a size, a row joins only while the tokens so wasted cost less than another call.
+    """
+    width = int(tokens[0])
+    most = batching.size or max(1, 2 * batching.tokens // width)
+    lengths, tokens, depths = lengths[:most], tokens[:most], depths[:most]
+    fits, counts = lengths >= width, torch.arange(1, len(lengths) + 1)
+    if batching.size is None:
+        keys = lengths.cummax(0).values * counts
         per_key = cfg.n_heads * (8 * cfg.d_head + 4 * width)
         per_row = width * (16 * cfg.d_model + 6 * (cfg.d_mlp or 0))
-        numbers = keys * per_key + per_row * torch.arange(1, len(lengths) + 1)
-        fits = (lengths >= width) & (4 * layers_held * numbers <= self.memory)
+        fits &= cfg.dtype.itemsize * (keys * per_key + per_row * counts) <= memory
         fits &= ((width - tokens) * depths).cumsum(0) <= _CALL * batching.tokens
-        fits &= (keys <= 2 * batching.keys) | (batching.size is not None)
-        return int(fits.cumprod(0).sum())
+        fits &= (keys <= 2 * batching.keys) | (batching.device.type != "cpu")
+    return int(fits.cumprod(0).sum())
 
 
 def _of_rows(swaps: Swaps, rows: Int[Tensor, " batch"], count: int, width: int) -> Swaps:
