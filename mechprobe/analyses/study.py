@@ -158,7 +158,7 @@ class Setup:
     def inputs(self) -> dict[str, Any]:
         """All that activations depend on, but for the model."""
         # The ids stand for the template, the chat template and the tokenizer together.
-        prompts = json.dumps([self.prompts.input_ids, self.prompts.roles])
+        prompts = json.dumps([self.prompts.input_ids, self.prompts.roles, self.prompts.spans])
         return {
             "task": self.task.digest(),
             "prompts": hashlib.sha256(prompts.encode()).hexdigest(),

@@ -11,7 +11,7 @@ from typing import Any
 from mechprobe.locations.spans import ANSWER, EVIDENCE, QUESTION, RIVAL, USER
 from mechprobe.storage.formats import VERSION_COLUMN
 from mechprobe.tasks.conversations import is_conversation
-from mechprobe.tasks.matching import INVISIBLE, plain, plain_name
+from mechprobe.tasks.matching import INVISIBLE, plain, plain_label, plain_name
 from mechprobe.tasks.options import CHATS, PROMPTS, SPAN, SPLIT, TARGET, ReadOptions
 from mechprobe.tasks.patterns import Filled
 from mechprobe.tasks.tables.columns import OFFSETS, Header, Layout, column_name, lacking_columns
@@ -88,6 +88,7 @@ class _Builder:
             is_test=self._split(),
             other_columns=self._unused(),
         ).with_spans(spans, drop_unmatched=options.drop_unmatched)
+        self._check_offsets(task)
         if options.drop_unmatched:
             return task.without_unmatched(built_in)
         for span in built_in:
@@ -341,6 +342,20 @@ class _Builder:
         pattern = self.options.pattern(next(iter(self.options.prompt), "prompt"))
         shift = len(pattern.texts[0]) if len(pattern.columns) == 1 else 0
         return [_offsets(row, offsets, shift) or row.text(text) for row in self.rows]
+
+    def _check_offsets(self, task: Task) -> None:
+        """Where a span has both offsets and a column of text, they must agree."""
+        rows = {row.number: row for row in self.rows}
+        for name in task.spans if not self.stored else ():
+            if name in (ANSWER, RIVAL) or not self.header.find(OFFSETS + name):
+                continue
+            for example, place in enumerate(task.locate(name)):
+                row, found = rows[(task.rows or ())[example]], task.text_of(example)[slice(*place)]
+                if (wanted := row.text(name)) and plain_label(wanted) != plain_label(found):
+                    raise row.error(
+                        f'"{OFFSETS}{name}" marks {found[:40]!r}, and "{name}" is {wanted[:40]!r}. '
+                        "Count characters from 0, with the stop one past the last."
+                    )
 
     def _unused(self) -> list[dict[str, Any]] | None:
         used = {"", *self.used, *(key for column in self.used for key in self.header.find(column))}

@@ -59,7 +59,10 @@ def _message(given: Any, where: str) -> dict[str, Any]:
     texts = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
     if content is not None and any(map(is_missing, texts)):
         raise MechprobeError(f"{where}: its content is not all text. Give text alone.")
-    return message | {"role": role, "content": "" if content is None else "".join(map(str, texts))}
+    text = "" if content is None else "".join(map(str, texts))
+    if re.search("[\ud800-\udfff]", text):
+        raise MechprobeError(f"{where}: it holds half of a Unicode character. Retype it.")
+    return message | {"role": role, "content": text}
 
 
 def split_reasoning(text: str, place: Span) -> tuple[Span | None, Span | None]:

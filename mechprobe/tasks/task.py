@@ -23,18 +23,14 @@ from mechprobe.locations.positions import Role
 from mechprobe.locations.spans import (
     ANSWER,
     ASSISTANT,
-    EVIDENCE,
-    PROMPT,
-    QUESTION,
-    REPLY,
     RIVAL,
     SYSTEM,
-    THINKING,
     USER,
     Span,
 )
-from mechprobe.tasks.conversations import Message, Turn, as_messages, split_reasoning
-from mechprobe.tasks.matching import counterpart, is_verdict, mentions, occurrences, place_of, spans
+from mechprobe.tasks.conversations import Message, Turn, as_messages
+from mechprobe.tasks.matching import counterpart, mentions, place_of
+from mechprobe.tasks.places import find_span, span_names
 from mechprobe.tasks.values import (
     as_aliases,
     as_chat_options,
@@ -203,18 +199,7 @@ class Task:
     @property
     def span_names(self) -> list[str]:
         """The spans that positions may name."""
-        own = [EVIDENCE, QUESTION] if self.evidence else []
-        own += [USER] if self.chat else []
-        roles = {message["role"] for messages in self.messages for message in messages}
-        own += [SYSTEM] if self.chat and (self.system or SYSTEM in roles) else []
-        own += [ASSISTANT] if self.chat and (self.replies or ASSISTANT in roles) else []
-        own += [PROMPT, REPLY] if self.replies else []
-        if (self.replies or ASSISTANT in roles) and any(
-            self._find(THINKING, example) for example in range(len(self))
-        ):
-            own.append(THINKING)
-        stated = [name for name, given in ((ANSWER, self.answers), (RIVAL, self.rivals)) if given]
-        return list(dict.fromkeys([*self.spans, *own, *stated]))
+        return span_names(self)
 
     def question_of(self, example: int) -> str:
         """An example's question. It is empty in a task of prompts or ids."""
@@ -321,14 +306,7 @@ class Task:
                 f'Task "{self.name}" has no span {span!r}. {remedy} the column that holds '
                 f"its text: {'--answer' if span == ANSWER else '--spans'} on the command line."
             )
-        return [self._find(span, example) for example in range(len(self))]
-
-    def candidates(self, span: str, example: int) -> list[Span]:
-        """Every place that one of `spans` could mean. Those in the prompt win over a reply's."""
-        text, given = self.text_of(example), self.spans[span][example]
-        if isinstance(given, str):
-            return occurrences(self.prompt_of(example), given) or occurrences(text, given)
-        return [place] if (place := place_of(text, given)) else []
+        return [find_span(self, span, example) for example in range(len(self))]
 
     def locate(self, span: str) -> list[Span]:
         """As `find`, but every example must have the span."""
@@ -563,41 +541,6 @@ class Task:
         if lists := [aliases or getattr(self, shared) for aliases in getattr(self, own) or ()]:
             same = lists.count(lists[0]) == len(lists)
             self._set(**{shared: lists[0] if same else [], own: None if same else lists})
-
-    def _find(self, span: str, example: int) -> Span | None:
-        if span in self.spans:
-            return self._own_place(span, example)
-        if span in (EVIDENCE, QUESTION):
-            return self.places_of(example)[span == QUESTION]
-        if span == PROMPT:
-            return Span(0, len(self.prompt_of(example)))
-        if span in (ANSWER, RIVAL):
-            return self._stated(span, example)
-        last = {turn.message["role"]: turn.place for turn in self.turns_of(example)}
-        if self.replies:
-            last[ASSISTANT] = last[REPLY] = self.reply_place(example)
-        text, place = self.text_of(example), last.get(ASSISTANT if span == THINKING else span)
-        if place and span in (THINKING, ASSISTANT):
-            return split_reasoning(text, place)[span == ASSISTANT]
-        return place if place and text[slice(*place)].strip() else None
-
-    def _own_place(self, span: str, example: int) -> Span | None:
-        given = {name: column[example] for name, column in self.spans.items()}
-        places = self.candidates(span, example)
-        if isinstance(wanted := given[span], str):
-            folded = wanted.strip().casefold()
-            same = [n for n, g in given.items() if str(g).strip().casefold() == folded]
-            places = [place for place in places if place not in given.values()] or places
-            places = places[-len(same) :][: same.index(span) + 1]
-        return places[-1] if places else None
-
-    def _stated(self, span: str, example: int) -> Span | None:
-        passage = self.passages[example]
-        aliases = ((self.answers if span == ANSWER else self.rivals) or [])[example]
-        if is_verdict(aliases):  # A "no" in a passage is not where it states the answer No.
-            return None
-        stated = [Span(*place) for alias in aliases for place in spans(passage, alias)]
-        return max(stated, key=lambda place: (place.stop, -place.start), default=None)
 
     def _kept(self, span: str, found: list[bool]) -> Self:
         if all(found):

@@ -178,6 +178,7 @@ def test_thinking_is_off_for_the_next_token_unless_the_user_chose(
     assert len(prompts.notes) == bool(note) and note in "".join(prompts.notes)
 
 
+@pytest.mark.slow
 def test_a_result_says_that_thinking_was_turned_off(llama, doors, monkeypatch, tmp_path):
     switch = "{% if enable_thinking is false %} Answer:{% endif %}"
     monkeypatch.setattr(llama.tokenizer, "chat_template", INST_TEMPLATE + switch)

@@ -74,6 +74,16 @@ def test_in_an_older_file_our_newer_columns_are_the_users(tmp_path):
     assert read(tmp_path, "a.csv", text, corrupted="corrupted")[0].corrupted == ["b"]
 
 
+def test_a_task_named_prompts_is_no_header(tmp_path):
+    with pytest.raises(mp.MechprobeError, match="has the columns 'task'"):
+        read(tmp_path, "a.csv", "task,reply,format_version\nprompts,a,3\nprompts,b,3\n")
+
+
+def test_a_row_with_no_id_gets_a_warning():
+    (warning,) = audit(mp.ProbeTask(prompts=["a", "b"], answer_ids=[0, []]))
+    assert "no answer is given for 1 prompt (example 1)" in warning
+
+
 def test_a_metric_can_reach_any_column(tmp_path):
     (task,) = read(tmp_path, "a.csv", "prompt,label,year\na,07,1707\nb,52,\n")
     assert (task.column("label"), task.column("year")) == (["07", "52"], ["1707", None])
@@ -206,6 +216,12 @@ def test_offsets_choose_a_spans_place_in_any_file(cell, options):
     assert task.locate("word") == [(shift, shift + 3), (shift + 6, shift + 9)]
 
 
+def test_offsets_that_miss_their_text_are_refused():
+    frame = pd.DataFrame({"prompt": ["the cat sat"], "offsets:word": ["[4, 6]"], "word": "cat"})
+    with pytest.raises(mp.MechprobeError, match=r"row 2: .* marks 'ca'"):
+        mp.read_tasks(frame)
+
+
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}]
 
 
@@ -250,6 +266,7 @@ def test_a_tool_call_keeps_its_numbers_through_every_file(tmp_path):
     ("cell", "message"),
     [
         ("Why?", "row 3: 'Why.' is no conversation.*--prompt"),
+        ('[{"role": "user", "content": "\\ud83d"}]', "row 3, message 1: .* half of a Unicode"),
         ([], "row 3: .* is no conversation"),
         ([{"role": "usr", "content": "a"}], "row 3, message 1: its role is 'usr'"),
         ([CHAT[0], {"role": "user", "text": "a"}], 'row 3, message 2: it has no "content"'),
@@ -290,14 +307,16 @@ TREEBANK = "# text = I don't can I\n" + conllu(
 TREEBANK += conllu("1-2 du _", "1 de _", "2 le _", "3 _ _")
 
 
-def test_a_treebank_gives_an_example_for_each_word(tmp_path):
-    (task,) = read(tmp_path, "a.txt", TREEBANK.replace("\n", "\r\n"), label="id")
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_a_treebank_gives_an_example_for_each_word(tmp_path, end):
+    (task,) = read(tmp_path, "a.txt", TREEBANK.replace("\n", end), label="id")
     assert task.prompts == ["I don't can I"] * 5 + ["du _"] * 3
     assert spanned(task, "word") == ["I", "do", "n't", "can", "I", "du", "du", "_"]
     assert (task.locate("word")[4], task.rows) == ((12, 13), [2, 4, 5, 6, 8, 11, 12, 13])
     assert task.groups == ["sentence 1"] * 5 + ["sentence 2"] * 3
-    with pytest.raises(mp.MechprobeError, match=r"line 1: .*CoNLL-U.*'can'"):
-        read(tmp_path, "a.conllu", TREEBANK.replace("t can", "t"))
+    for other in ("t", "t scan"):
+        with pytest.raises(mp.MechprobeError, match=r"line 1: .*CoNLL-U.*'can'"):
+            read(tmp_path, "a.conllu", TREEBANK.replace("t can", other))
 
 
 def test_examples_that_share_a_prompt_share_a_group_and_are_no_duplicates():

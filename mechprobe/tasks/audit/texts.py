@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from mechprobe.tasks.audit.duplicates import NEAR, PassageIndex
 from mechprobe.tasks.findings import Finding, count, members, pairs, some
 from mechprobe.tasks.matching import is_verdict, mentions, plain, plain_label
+from mechprobe.tasks.places import candidates
 from mechprobe.tasks.task import Task
 from mechprobe.tasks.twins import can_split, copy_keys, repeat_keys, shares_prompts, twin_keys
 
@@ -33,8 +34,9 @@ def text_findings(task: Task, groups: _Groups) -> Iterator[Finding]:
 
 def _answers(task: Task) -> Iterator[Finding]:
     noun = task.passage_noun
-    for role, given in (("answer", task.answers), ("rival", task.rivals)):
-        if blank := [i for i, aliases in enumerate(given or ()) if not aliases]:
+    columns = {"answer": task.answers or task.answer_ids, "rival": task.rivals or task.rival_ids}
+    for role, given in columns.items():
+        if blank := [i for i, aliases in enumerate(given) if aliases == []]:
             yield Finding(
                 f"no {role}",
                 f"no {role} is given for {count(blank, noun)} ({task.numbered(blank)}). "
@@ -91,7 +93,7 @@ def _stray_spaces(task: Task) -> Iterator[Finding]:
 
 def _ambiguous(task: Task) -> Iterator[Finding]:
     for name in task.spans:
-        if rows := [i for i in range(len(task)) if len(task.candidates(name, i)) > 1]:
+        if rows := [i for i in range(len(task)) if len(candidates(task, name, i)) > 1]:
             yield Finding(
                 f"ambiguous {name}",
                 f'the text of the span "{name}" stands more than once in '

@@ -46,7 +46,8 @@ def rows_of(source: str, grid: Grid, layouts: Sequence[Layout]) -> tuple[Layout,
         header = Header(names, layout.chosen)
         rows = [_migrated(Row(source, *row, header), layout) for row in grid]
     else:
-        scores = [header_score(layouts, cells) for _, cells in grid[:HEADER_WITHIN]]
+        early = (cells for _, cells in grid[:HEADER_WITHIN])
+        scores = [(VERSION_COLUMN in cells, header_score(layouts, cells)) for cells in early]
         top = scores.index(max(scores))
         names, body = grid[top][1], grid[top + 1 :]
         first = itertools.zip_longest(names, body[0][1] if body else ())

@@ -17,7 +17,7 @@ _FIELDS = 10
 
 def treebank_grid(path: Path, text: str) -> Grid:
     """Rows with the ten fields, the sentence as `prompt` and `group`, and `offsets:word`."""
-    return filled_rows(path, _words(path, re.sub(r"\r+\n?", "\n", text)))
+    return filled_rows(path, _words(path, re.sub(r"\r+\n|\r", "\n", text)))
 
 
 def _words(path: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -55,8 +55,8 @@ def _placed(sentence: Any) -> tuple[str, dict[int, list[int]]]:
     spaced = (t["form"] + " " * ((t["misc"] or {}).get("SpaceAfter") != "No") for t, _ in tokens)
     text, places, stop = sentence.metadata.get("text") or "".join(spaced).rstrip(), {}, 0
     for token, ids in tokens:
-        if (start := text.find(token["form"], stop)) < 0:
-            raise ValueError(f"its text lacks the word {token['form']!r}")
+        if (start := text.find(token["form"], stop)) < 0 or text[stop:start].strip():
+            raise ValueError(f"its text doesn't go on with the word {token['form']!r}")
         stop = start + len(token["form"])
         # "do" and "n't" are parts of "don't". French "de" and "le" both get all of "du".
         splits = "".join(forms.get(word, "") for word in ids) == token["form"]
