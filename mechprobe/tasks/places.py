@@ -79,7 +79,7 @@ def _stated(task: "Task", span: str, example: int) -> Span | None:
 
 
 def candidates(task: "Task", span: str, example: int) -> list[Span]:
-    """Every place that one of the user's spans could mean. Those in the prompt win over a reply's."""
+    """Every place that a span of the user's could mean. The prompt's win over a reply's."""
     text, given = task.text_of(example), task.spans[span][example]
     if isinstance(given, str):
         return occurrences(task.prompt_of(example), given) or occurrences(text, given)
