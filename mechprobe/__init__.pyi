@@ -11,7 +11,7 @@ from .analyses.erasure.erasure import Erasure, erasure
 from .analyses.lens.lens import Lens, lens
 from .analyses.patching.patch import Patch, patch
 from .analyses.probing.probe import Probe, probe
-from .analyses.summaries import summary_of
+from .analyses.summaries import hardest, summary_of
 from .analyses.transfer.fit import fit_probes
 from .analyses.transfer.frozen import load_probes
 from .analyses.transfer.matrices import (
@@ -37,7 +37,6 @@ from .models.loading.load import load_model
 from .probes.estimate import v_information
 from .reports.build import report
 from .results.activations import load_activations
-from .results.cells import hardest
 from .results.measures import Measure
 from .results.schema import Axis
 from .results.store import load_result, save_result

@@ -14,15 +14,15 @@ from mechprobe.sweeps.outcome import TABLE_FILE, Sweep
 from mechprobe.sweeps.runs import Run, file_name, grouped, key_of
 from mechprobe.text import visible
 
-_MOST_IN_FULL = 4
+_MOST_ANSWERED = 4
 
 
 def print_results(sweep: Sweep) -> None:
-    """A few runs in full, or a line for each of many; then where the files are."""
+    """The answers of a few runs, or a line for each of many; then where the files are."""
     finished = [run for run in sweep.runs if run.status != "failed"]
     for run in finished:
-        if len(finished) <= _MOST_IN_FULL:
-            _print(*_in_full(run, define=run is finished[-1]))
+        if len(finished) <= _MOST_ANSWERED:
+            _print(*_answers(run))
         else:
             _print(f"{run}: {summary_of(load_result(run.folder)).line()}")
     counts = Counter(run.status for run in sweep.runs)
@@ -76,13 +76,11 @@ def print_pooled_scores(sweep: Sweep) -> None:
         _print(*repr(pooled(scored)).split("\n"), f"Files: {folder}")
 
 
-def _in_full(run: Run, define: bool) -> list[str]:
-    """A run's summary, and that of its difference. With `define`, the terms are explained."""
-    compared = (file := run.folder / DIFFERENCE_FILE).exists()
-    lines = summary_of(load_result(run.folder)).lines(define=define and not compared)
-    if compared:
-        difference = summary_of(load_result(file)).lines(define=define)
-        lines += ["", "Against the intact model:", *difference]
+def _answers(run: Run) -> list[str]:
+    """A run's answers and their limits, and its difference's. The report has the details."""
+    lines = summary_of(load_result(run.folder)).brief()
+    if (file := run.folder / DIFFERENCE_FILE).exists():
+        lines += ["Against the intact model:", *map(str, summary_of(load_result(file)).answers)]
     return [str(run), *(f"  {line}".rstrip() for line in lines), f"  Files: {run.folder}", ""]
 
 

@@ -16,6 +16,6 @@ def figure_files(summary: Summary) -> dict[str, Callable[[], Figure]]:
     return {
         f"{name}.png": partial(draw_maps, summary, data)
         if isinstance(data, Maps)
-        else partial(draw_charts, data, summary.headings(data.protocol))
+        else partial(draw_charts, summary, data)
         for name, data in summary.figures().items()
     }

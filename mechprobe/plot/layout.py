@@ -11,9 +11,9 @@ from matplotlib.colors import Colormap, ListedColormap, to_rgba
 from numpy.typing import ArrayLike
 
 from mechprobe.locations.sites import site_axis, site_title
-from mechprobe.results.cells import ranked, step_titles
+from mechprobe.results.cells import step_titles, strength
 from mechprobe.results.measures import Measure
-from mechprobe.results.reading import axis_title, cell_axes, scores
+from mechprobe.results.reading import axis_title, cell_axes, passing, scores
 from mechprobe.results.schema import NAMED_ROLES
 from mechprobe.summaries.summary import Summary
 from mechprobe.text import visible
@@ -23,7 +23,7 @@ ROLE_COLOURS = {"entity": "#b84a00", "template": "#808080"}
 _BELOW_ZERO = "#6e655e"
 # An axis of more steps than `_MOST_ROWS`, such as neurons, shows only its strongest. Positions
 # are all shown.
-_MOST_ROWS, _STRONGEST_ROWS = 128, 30
+_MOST_ROWS, _STRONGEST_ROWS = 128, 20
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,8 @@ class Across:
 def maps_of(summary: Summary, whole: xr.Dataset | None = None) -> dict[str, Map]:
     """A map for each measure that is worth drawing, by its column in `cells.csv`.
 
-    A colour means the same score in a result's map and in its controls: for one, give the `whole`.
+    A colour means the same score in a difference's two sides, and in a result's map and its
+    controls: for one of those, give the `whole`.
     """
     maps, whole = {}, summary.result if whole is None else whole
     for name, (measure, column, inference) in summary.columns.items():
@@ -81,7 +82,8 @@ def maps_of(summary: Summary, whole: xr.Dataset | None = None) -> dict[str, Map]
             values = np.array([codes.get(value, np.nan) for value in values], float)
         drawable = values.dtype.kind in "fiu" and np.isfinite(values).any()
         if name == summary.score.name or (drawable and not inference):
-            related = [whole[n].values.ravel() for n in (name, f"control_{name}") if n in whole]
+            alike = ("a", "b") if name in ("a", "b") else (name, f"control_{name}")
+            related = [whole[n].values.ravel() for n in alike if n in whole]
             scale = scale_of(measure, np.concatenate(related) if len(related) > 1 else values)
             marks, means = summary.marks(name) or (None, "")
             maps[name] = Map(values, scale, None if marks is None else marks.values.ravel(), means)
@@ -124,18 +126,19 @@ def panels_of(result: xr.Dataset) -> tuple[list[Panel], Across]:
     if down:
         title, rows = axis_title(result, down), _step_names(result, down)
         roles = result.role.values.tolist() if down == "position" else [""] * len(rows)
-    kept = list(range(len(rows)))
     if len(rows) > _MOST_ROWS and down != "position":
-        strongest = dict.fromkeys(cell.where[down] for cell in ranked(result, 20 * _STRONGEST_ROWS))
-        kept = list(map(result[down].values.tolist().index, strongest))[:_STRONGEST_ROWS]
-        title += f" (the {len(kept)} strongest of {len(rows):,})"
-    rows, roles = [rows[row] for row in kept], [roles[row] for row in kept]
+        # Neurons of one number in two layers have nothing in common, so each column has its own.
+        size, passes = (each.values.ravel()[grid] for each in (strength(result), passing(result)))
+        order = np.lexsort((-size, ~passes), axis=1)[:, :_STRONGEST_ROWS]
+        grid = np.take_along_axis(grid, order, axis=1)
+        title = f"{title}, by rank (of {len(rows):,})"
+        rows, roles = [f"#{rank + 1}" for rank in range(_STRONGEST_ROWS)], roles[:_STRONGEST_ROWS]
 
     names = [step_titles(result, axis) for axis in split]
     if split == ["site"]:
         names = [list(map(site_title, names[0]))]
     panels = [
-        Panel(" at ".join(words), title, rows, roles, own[kept])
+        Panel(" at ".join(words), title, rows, roles, own)
         for words, own in zip(itertools.product(*names), grid, strict=True)
     ]
     title = axis_title(result, across)

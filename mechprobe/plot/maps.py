@@ -12,7 +12,7 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from mechprobe.analyses.probing.summary import BEYOND, control_title
+from mechprobe.analyses.probing.summary import about_control
 from mechprobe.analyses.summaries import summary_of
 from mechprobe.analyses.transfer.summary import TransferSummary
 from mechprobe.arguments import choose
@@ -36,8 +36,9 @@ def heatmap(
 ) -> Figure:
     """Draw the score by layer and position: one panel per site, all on one scale.
 
-    With heads or neurons, a panel is one position. A star marks each cell that passes the
-    whole-map test, and the result's main caveat stands below.
+    With heads or neurons, a panel is one position, and shows each layer's strongest neurons in
+    their order. A star marks each cell that passes the whole-map test, and
+    the result's main caveat stands below.
 
     Args:
         control: A control whose map to draw instead, such as `"random_weights"`.
@@ -56,11 +57,10 @@ def heatmap(
     summary = summary_of(result)
     result, name = summary.result, str(measure or summary.score.name)
     if control is None:
-        maps, headings, caveat = maps_of(summary), summary.headings(), summary.caveat
+        maps, (headings, caveat) = maps_of(summary), summary.about(name)
     else:
-        maps, caveat = maps_of(Summary(control_map(result, control)), result), ""
-        headings = summary.headings("calibrated" if control in BEYOND else "")
-        headings[1] += f" · {control_title(control)}"
+        maps = maps_of(Summary(control_map(result, control)), result)
+        headings, caveat = about_control(summary, control)
     if name.endswith("share") and name in result and name not in maps:
         prefix = name.removesuffix("share")  # The caveat says why there are no shares.
         name = next(n for n in maps if summary.columns[n].measure.interval == prefix)
@@ -108,7 +108,7 @@ def draw_maps(summary: Summary, chosen: Maps) -> Figure:
     """One figure of some of a result's maps."""
     maps = maps_of(summary)
     drawn = {title: maps[name] for title, name in chosen.columns.items() if name in maps}
-    return _figure(summary.result, drawn, summary.headings(), summary.caveat)
+    return _figure(summary.result, drawn, summary.headings(), summary.small_print())
 
 
 def _figure(result: xr.Dataset, maps: dict[str, Map], headings: list[str], doubt: str) -> Figure:

@@ -5,12 +5,11 @@ from dataclasses import dataclass, field
 
 import xarray as xr
 
-from mechprobe.analyses.summaries import summary_of
+from mechprobe.analyses.summaries import leading_at, summary_of
 from mechprobe.arguments import check_range
 from mechprobe.errors import MechprobeError
 from mechprobe.pages.packing import fit_attention, pack_attention, script_json
 from mechprobe.pages.templates import template
-from mechprobe.results.cells import narrow, ranked
 from mechprobe.storage.files import PathLike, atomic_path
 
 _ROOM = 6_000_000
@@ -62,7 +61,7 @@ def attention(
         )
     if head is not None:
         check_range("head", [head], int(result["head"].max()) + 1, "The model")
-    (cell,) = ranked(narrow(result, None, layer, position), 1)
+    cell = leading_at(result, None, layer, position)
     start = {
         "layer": result.get_index("layer").get_loc(cell.where["layer"]),
         "position": result.get_index("position").get_loc(cell.where["position"]),

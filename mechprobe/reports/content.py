@@ -31,7 +31,8 @@ def run_text(summary: Summary) -> _Text:
     sides, (title, setting) = attribute(result, "sides") or [result.attrs], summary.headings()
     # The map's own legend needs its terms too.
     marks = [marked[1] for column in summary.columns if (marked := summary.marks(column))]
-    terms = summary.terms(*(answer.text for answer in answers), summary.score.label, "cell", *marks)
+    limits, noun = summary.limits, summary.noun
+    terms = summary.terms(*(answer.text for answer in answers), summary.score.label, noun, *marks)
     return {
         "id": _identity(result),
         "title": title,
@@ -43,6 +44,7 @@ def run_text(summary: Summary) -> _Text:
         "size": _size(result),
         "difference": is_difference(result),
         "answers": list(map(vars, answers)),
+        "limits": limits,
         "terms": terms,
         "score": summary.score_line(),
         "details": details,
@@ -117,6 +119,8 @@ def _size(result: xr.Dataset) -> str:
 def _lowest(summary: Summary) -> dict[str, Any]:
     result, cell, name = summary.result, summary.leading_cell, summary.score.name
     unit = unit_of(result)
+    own = result.pointwise.sel(cell.where)
+    count = _LOWEST if own.min() < own.max() else 0  # Among equal scores, none is the lowest.
     rows = [
         {
             "where": f"{unit} {row[unit]}" if row["row"] is None else f"row {row['row']}",
@@ -124,7 +128,7 @@ def _lowest(summary: Summary) -> dict[str, Any]:
             "score": number(result, row[name]),
             "excerpt": row["excerpt"],
         }
-        for row in lowest_at(result, cell, _LOWEST).reset_index().to_dict("records")
+        for row in lowest_at(result, cell, count).reset_index().to_dict("records")
     ]
     return {"cell": str(cell), "unit": unit, "label": summary.score.label, "rows": rows}
 

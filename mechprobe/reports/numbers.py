@@ -7,18 +7,21 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from jaxtyping import Int
 from matplotlib.colors import to_hex
 
-from mechprobe.analyses.probing.summary import control_title
+from mechprobe.analyses.probing.summary import about_control, control_title
 from mechprobe.pages.packing import pack
 from mechprobe.plot.layout import ROLE_COLOURS, Map, maps_of, panels_of
 from mechprobe.results.cells import last_index, spoken_order, step_titles
-from mechprobe.results.reading import cell_axes, control_map, controls
+from mechprobe.results.reading import cell_axes, control_map, controls, scores
 from mechprobe.summaries.figures import Chart, Charts, Maps, Scatter
 from mechprobe.summaries.phrases import decimals
 from mechprobe.summaries.summary import Summary
 
 _MOST_POINTS = 3000
+
+_Cells = Int[np.ndarray, " shown"]
 
 
 def run_numbers(summary: Summary) -> str:
@@ -26,9 +29,14 @@ def run_numbers(summary: Summary) -> str:
     result, figures = summary.result, summary.figures()
     axes, opening, (panels, across) = cell_axes(result), summary.opening_cell, panels_of(result)
     sources = {"": summary} | {n: Summary(control_map(result, n)) for n in controls(result)}
+    start = {axis: result.get_index(axis).get_loc(opening.where[axis]) for axis in axes}
+    first = np.ravel_multi_index(tuple(start.values()), scores(result).shape)
+    shown = np.union1d([panel.cells for panel in panels], first)
     numbers = {
         "headings": summary.headings(),
-        "caveat": summary.caveat,
+        "caveat": summary.small_print(),
+        "noun": summary.noun,
+        "chartsFirst": all(isinstance(figure, Charts) for figure in figures.values()),
         "axes": {axis: result[axis].values.tolist() for axis in axes},
         "titles": {axis: step_titles(result, axis) for axis in spoken_order(axes)},
         # What else names the steps of an axis, such as a position's token and role.
@@ -41,11 +49,11 @@ def run_numbers(summary: Summary) -> str:
         "panels": panels,
         "across": across,
         "roleColours": ROLE_COLOURS,
-        "opening": {axis: result.get_index(axis).get_loc(opening.where[axis]) for axis in axes},
-        "sources": {name: _source(source) for name, source in sources.items()},
-        "views": list(_views(sources, [f for f in figures.values() if isinstance(f, Maps)])),
+        "opening": start,
+        "sources": {name: _source(summary, name, own, shown) for name, own in sources.items()},
+        "views": list(_views(sources, [f for f in figures.values() if isinstance(f, Maps)], shown)),
         "sections": [
-            _section(charts)
+            _section(charts, summary.headings(charts.protocol), summary.small_print())
             for name, charts in figures.items()
             if isinstance(charts, Charts) and (name != "curves" or "layer" not in axes)
         ],
@@ -53,7 +61,7 @@ def run_numbers(summary: Summary) -> str:
     return pack(json.dumps(numbers, separators=(",", ":"), default=_plain).encode())
 
 
-def _source(summary: Summary) -> dict[str, Any]:
+def _source(main: Summary, control: str, summary: Summary, shown: _Cells) -> dict[str, Any]:
     """The columns of the model's map or of a control's, and how to tell them for one cell."""
     lines = [
         {
@@ -62,47 +70,67 @@ def _source(summary: Summary) -> dict[str, Any]:
             "prefix": measure.interval,
             "digits": decimals(measure, values),
             "percent": measure.percent,
+            "unit": measure.unit,
+            "signed": measure.two_sided and not measure.centre,
+            "test": summary.test_of(name),
+            "categories": {code: title for code, (title, _) in measure.categories.items()},
         }
         for name, (measure, values, inference) in summary.columns.items()
         if not inference
     ]
+    about = about_control(main, control) if control else (main.headings(), main.small_print())
     return {
-        "columns": {name: column.values.values.ravel() for name, column in summary.columns.items()},
+        "columns": {
+            n: _by_cell(c.values.values.ravel(), shown) for n, c in summary.columns.items()
+        },
         "lines": lines,
-        "curves": _section(summary.curves()) if "layer" in cell_axes(summary.result) else None,
+        "curves": _section(summary.curves(), *about)
+        if "layer" in summary.result.low.dims
+        else None,
     }
 
 
-def _views(sources: dict[str, Summary], own: list[Maps]) -> Iterator[dict[str, Any]]:
+def _by_cell(values: np.ndarray | None, shown: _Cells) -> Any:
+    """A list of all cells' values; or where the maps show only some cells, theirs by index."""
+    if values is None or len(values) == len(shown):
+        return values
+    return dict(zip(shown.tolist(), _plain(values[shown]), strict=True))
+
+
+def _views(sources: dict[str, Summary], own: list[Maps], shown: _Cells) -> Iterator[dict[str, Any]]:
     """What the menu offers: the analysis's own maps, each measure, and each control."""
     maps = maps_of(main := sources[""])
     # Two maps fit side by side. A further one has its own place in the menu.
-    shown = {tuple(each.columns.values())[:2]: each.title for each in own}
-    shown |= {(name,): each.scale.label for name, each in maps.items()}
-    for names, title in shown.items():
-        drawn = [_map(name, maps[name]) for name in names if name in maps]
+    offered = {tuple(each.columns.values())[:2]: each.title for each in own}
+    offered |= {(name,): each.scale.label for name, each in maps.items()}
+    for names, title in offered.items():
+        drawn = [_map(name, maps[name], shown, *main.about(name)) for name in names if name in maps]
         yield {"id": "-".join(names), "title": title, "source": "", "maps": drawn}
     for name in filter(None, sources):
-        drawn = [_map(main.score.name, maps_of(sources[name], main.result)[main.score.name])]
+        control = maps_of(sources[name], main.result)[main.score.name]
+        drawn = [_map(main.score.name, control, shown, *about_control(main, name))]
         title = control_title(name)
         yield {"id": name, "title": title[0].upper() + title[1:], "source": name, "maps": drawn}
 
 
-def _map(name: str, shown: Map) -> dict[str, Any]:
+def _map(name: str, own: Map, shown: _Cells, headings: list[str], caveat: str) -> dict[str, Any]:
     """The values are the column's own, unless they stand for categories."""
-    scale = shown.scale
+    scale = own.scale
     steps = np.linspace(0, 1, len(scale.categories) or 64)
     return {
         "column": name,
-        "codes": shown.values if scale.categories else None,
-        "marks": None if shown.marks is None else shown.marks.astype(int),
-        "markMeans": shown.mark_means,
+        "headings": headings,
+        "caveat": caveat,
+        "codes": _by_cell(own.values if scale.categories else None, shown),
+        "marks": _by_cell(None if own.marks is None else own.marks.astype(int), shown),
+        "markMeans": own.mark_means,
         "scale": vars(scale) | {"colours": [to_hex(colour) for colour in scale.colours(steps)]},
     }
 
 
-def _section(charts: Charts) -> dict[str, Any]:
-    return vars(charts) | {"panels": list(map(_panel, charts.panels))}
+def _section(charts: Charts, headings: list[str], caveat: str) -> dict[str, Any]:
+    panels = list(map(_panel, charts.panels))
+    return vars(charts) | {"panels": panels, "headings": headings, "caveat": caveat}
 
 
 def _panel(panel: Chart | Scatter) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,6 @@ from mechprobe.locations.sites import site_axis
 from mechprobe.results.reading import (
     axis_title,
     cell_axes,
-    check_result,
     passing,
     score_of,
     scores,
@@ -101,14 +99,18 @@ def last_index(result: xr.Dataset) -> int | None:
 
 
 def position_groups(result: xr.Dataset) -> dict[str, list[int]]:
-    """The positions that tables and curves show: the last token, each named one and each role."""
+    """The positions that tables and curves show: the last token, each named one and each role.
+
+    The last token is unlike any other, so it stays out of the means of the question's own words.
+    """
     last, roles = last_index(result), result.role.values.tolist()
     groups = {} if last is None else {"last": [last]}
     tokens = [index for index, role in enumerate(roles) if role not in NAMED_ROLES]
     if tokens != [last]:  # One token can't speak for its role.
         for role in ("entity", "other", "cue", "template"):
-            if role in roles:
-                groups[role] = [index for index, own in enumerate(roles) if own == role]
+            apart = last if role in ("entity", "other") else None
+            if own := [index for index in tokens if roles[index] == role and index != apart]:
+                groups[role] = own
     for index, (token, role) in enumerate(zip(result.token.values.tolist(), roles, strict=True)):
         if role in NAMED_ROLES and (role, index) != ("last", last):
             groups[f"{token} (span)" if token in groups else token] = [index]
@@ -143,37 +145,8 @@ def strength(result: xr.Dataset) -> xr.DataArray:
     return abs(scores(result) - score.centre) if score.two_sided else scores(result)
 
 
-def hardest(
-    result: xr.Dataset,
-    count: int = 10,
-    *,
-    site: str | None = None,
-    layer: int | None = None,
-    position: int | str | None = None,
-) -> pd.DataFrame:
-    """The examples or pairs with the lowest scores of their own at one cell, the lowest first.
-
-    The cell is the best of those at the given `site`, `layer` and `position`, and is named in the
-    table's `attrs["cell"]`. Below zero bits, a probe did worse than it does with no
-    activations. `row` is the example's row in its task file, where it came from one.
-
-    Returns:
-        A table with a row for each example or pair.
-
-    Raises:
-        MechprobeError: The result has no such site, layer or position.
-
-    Example:
-        print(mp.hardest(result, 5))
-    """
-    result = check_result(result)
-    if not isinstance(count, Integral) or count < 1:
-        raise MechprobeError(f"count can't be {count!r}. Give a whole number, 1 or more.")
-    return lowest_at(result, ranked(narrow(result, site, layer, position), 1)[0], count)
-
-
 def lowest_at(result: xr.Dataset, cell: Cell, count: int) -> pd.DataFrame:
-    """The table of `hardest`, at a given cell."""
+    """The examples or pairs with the lowest scores of their own at a cell."""
     name, unit = score_of(result).name, unit_of(result)
     table = pd.DataFrame(
         {

@@ -9,12 +9,14 @@ import xarray as xr
 from jaxtyping import Float
 
 from mechprobe.locations.sites import site_title
-from mechprobe.results.cells import position_groups
+from mechprobe.results.cells import position_groups, ranked
 from mechprobe.results.reading import axis_title, cell_axes, is_difference, score_of
 from mechprobe.text import visible
 
 # Okabe and Ito's colours, which stay apart under colour blindness.
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#777777")
+
+_MOST_NEURONS = 15
 
 Values = Float[np.ndarray, " point"]
 
@@ -145,6 +147,23 @@ def score_charts(result: xr.Dataset, label: str) -> list[Chart]:
         for title, own in [(site_title(s), result.sel(site=s)) for s in sites]
         or [(score.title, result)]
     ]
+
+
+def strongest_neurons(result: xr.Dataset, label: str) -> dict[str, Charts]:
+    """A map has no room for the neurons' numbers, so a chart names those that stand out."""
+    if not {"layer", "neuron"} <= set(cell_axes(result)):
+        return {}
+    cells = ranked(result, _MOST_NEURONS)
+    names = [f"{cell.where['layer']}.{cell.where['neuron']}" for cell in cells]
+    if result.sizes.get("position", 1) > 1:
+        tokens = (result.token.sel(position=cell.where["position"]).item() for cell in cells)
+        names = [f"{n} at {visible(t).strip()}" for n, t in zip(names, tokens, strict=True)]
+    numbers = np.array([(cell.value, cell.low, cell.high) for cell in cells]).T
+    series = Series(score_of(result).title, PALETTE[0], np.arange(len(cells)), *numbers)
+    title = f"The {len(cells)} strongest of {result.low.size:,}"
+    chart = Chart(title, "Layer and neuron", label, [series], names=names)
+    note = "Those that pass come first. Bars are 95% intervals. The largest of many reads large."
+    return {"neurons": Charts("The strongest neurons", note, [chart])}
 
 
 def _position_curves(result: xr.Dataset) -> dict[str, list[int]]:

@@ -103,6 +103,13 @@ def steps_of(result: xr.Dataset, chosen: xr.DataArray, axis: str = "position") -
     return f"all {every}" if len(found) == len(titles) else f"{len(found)} of {every}"
 
 
+def positions_of(result: xr.Dataset) -> str:
+    """All of a map's positions: by name if they are few, and else by their count."""
+    if (count := result.sizes["position"]) > _MOST_STEPS_NAMED:
+        return f"the map's {count:,}"
+    return steps_of(result, xr.ones_like(result.position, bool))
+
+
 def region(result: xr.Dataset, chosen: xr.DataArray) -> str:
     """As in "layers 20-29 of resid_post and mlp_out, at the last token"."""
     if not {"site", "layer", "position"} <= set(chosen.dims):

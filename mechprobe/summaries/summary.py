@@ -7,15 +7,26 @@ from typing import ClassVar
 import pandas as pd
 import xarray as xr
 
+from mechprobe.locations.positions import ALL
+from mechprobe.locations.spans import QUESTION
 from mechprobe.probes.protocols import PROTOCOLS, RETIRED
 from mechprobe.results.cells import Cell, ranked
 from mechprobe.results.measures import Measure
-from mechprobe.results.reading import Column, columns, edit_names, is_tested, passing, score_of
+from mechprobe.results.reading import (
+    Column,
+    axis_title,
+    cell_axes,
+    columns,
+    edit_names,
+    is_tested,
+    passing,
+    score_of,
+)
 from mechprobe.results.schema import SIGNIFICANCE_LEVEL, attribute
 from mechprobe.results.store import cell_table
 from mechprobe.storage.formats import CELLS, Format
-from mechprobe.summaries.figures import Charts, Maps, score_charts
-from mechprobe.summaries.phrases import TEST, amount, count_passing, estimate, region
+from mechprobe.summaries.figures import Charts, Maps, score_charts, strongest_neurons
+from mechprobe.summaries.phrases import TEST, amount, count_passing, estimate, positions_of, region
 from mechprobe.summaries.terms import terms_in
 
 YES, UNCLEAR, NOT_SHOWN, NOT_TESTED = "Yes", "Unclear", "Not shown", "Not tested"
@@ -26,7 +37,7 @@ USED = "Is it used?"
 class Answer:
     """A question, a verdict of a few words or none, and a sentence or two of evidence.
 
-    `details` are further sentences, which are told after all the answers.
+    `details` are further sentences, which the report tells after all the answers.
 
     Example:
         mp.Answer("Does it grow?", "Yes", "The norm doubles every 6 layers.")
@@ -80,7 +91,9 @@ class Summary:
         """By the name of its file, each figure. The report opens on the first maps."""
         if self.result.low.ndim == 1:
             return {"curves": self.curves()}
-        return {"heatmap": Maps(self.score.label, {"": self.score.name})}
+        return {"heatmap": Maps(self.score.label, {"": self.score.name})} | strongest_neurons(
+            self.result, self.score.label
+        )
 
     def tables(self) -> dict[str, tuple[pd.DataFrame, Format]]:
         """By the name of its file, each table."""
@@ -100,6 +113,25 @@ class Summary:
         if p_value is None or p_value.values.isnull().all():
             return None
         return p_value.values <= SIGNIFICANCE_LEVEL, f"passes {TEST}"
+
+    def test_of(self, column: str) -> str:
+        """The column of p-values that is told beside a cell's value, if it has one."""
+        return f"{self.columns[column].measure.interval}p_value"
+
+    def untested(self) -> list[str]:
+        """What a reader might take the run to cover, and it doesn't. Each names its option."""
+        result, asked = self.result, self.result.attrs.get("positions", ALL).split(",")
+        if "position" not in cell_axes(result) or ALL in asked:
+            return []
+        if asked == [QUESTION]:
+            has_evidence = "{evidence}" in result.attrs.get("template", "")
+            where = "the evidence, or any" if has_evidence else "any"
+            return [f"{where} token before the question (--positions)"]
+        return [f"any position but {positions_of(result)} (--positions)"]
+
+    def approximations(self) -> list[str]:
+        """A sentence for each kind of number that was estimated and not measured."""
+        return []
 
     def method(self) -> str:
         """What headings call the analysis."""
@@ -134,6 +166,23 @@ class Summary:
         return self.limit
 
     @property
+    def limits(self) -> list[str]:
+        """What is told right after the answers: what wasn't tested, and what is only estimated."""
+        lines = [f"{NOT_TESTED}: {'; '.join(untested)}."] if (untested := self.untested()) else []
+        told = any(self.limit in answer.text for answer in self.answers)
+        return [*lines, *self.approximations(), *([] if told else [self.limit])]
+
+    def small_print(self) -> str:
+        """What stands under a figure that will be seen without its summary."""
+        return " ".join(filter(None, [self.caveat, *self.approximations()]))
+
+    @property
+    def noun(self) -> str:
+        """What one cell is called. Along a single axis, it is one of that axis's steps."""
+        first, *others = cell_axes(self.result)
+        return "cell" if others else axis_title(self.result, first).lower()
+
+    @property
     def score(self) -> Measure:
         """The main measure, as it is shown."""
         return self.columns[score_of(self.result).name].measure
@@ -158,10 +207,15 @@ class Summary:
             setting.append(f"{protocol} protocol")
         return [self.result.attrs.get("task", "Unnamed task"), " · ".join(filter(None, setting))]
 
+    def about(self, column: str) -> tuple[list[str], str]:
+        """The headings and the small print of one column's map, when it is seen alone."""
+        return self.headings(), self.small_print()
+
     def terms(self, *texts: str) -> dict[str, str]:
         """The terms in these texts with their definitions, and the score's if it brings one."""
         score = score_of(self.result)
-        return terms_in(*texts) | ({score.title: score.definition} if score.definition else {})
+        found = terms_in(*texts, axes=self._axis_nouns())
+        return found | ({score.title: score.definition} if score.definition else {})
 
     def score_line(self) -> str:
         """The run's leading score, and where it is."""
@@ -178,9 +232,16 @@ class Summary:
         tested = [a.brief for a in self.answers if a.verdict not in ("", NOT_TESTED)]
         return " ".join([*tested, f"{self.score_line()}."])
 
-    def lines(self, *, define: bool = True) -> list[str]:
-        """The run in full, for the terminal. With `define`, the answers' terms follow."""
-        lines = [*map(str, self.answers), "", *(f"- {line}" for line in self.details)]
-        if define and (terms := self.terms(*(answer.text for answer in self.answers))):
+    def brief(self) -> list[str]:
+        """The answers and their limits, for the terminal."""
+        return [*map(str, self.answers), *self.limits]
+
+    def lines(self) -> list[str]:
+        """The run in full: the answers and their limits, the details, and the answers' terms."""
+        lines = [*self.brief(), "", *(f"- {line}" for line in self.details)]
+        if terms := self.terms(*(answer.text for answer in self.answers)):
             lines += ["", "Terms:", *(f"  {term}: {meaning}" for term, meaning in terms.items())]
         return lines
+
+    def _axis_nouns(self) -> list[str]:
+        return [axis_title(self.result, axis).lower() for axis in cell_axes(self.result)]

@@ -1,22 +1,23 @@
 """The terms that summaries and the page use, each with its definition."""
 
 import re
+from collections.abc import Sequence
 
 from mechprobe.locations.sites import SITE_TABLE
 from mechprobe.results.measures import USED_SHARE
 
 # By term: the pattern that finds it in a text, and what it means.
 _TERMS = {
-    "cell": (r"\bcells?\b", "one site, in one layer, at one position of the prompt"),
-    "probe": (r"\bprobes?\b", "a linear model that predicts the label or number from a cell"),
+    "cell": (r"\bcells?\b", "{cell}"),
+    "probe": (r"\bprobes?\b", "a linear model that predicts the label or number from activations"),
     "bits": (
         r"\bbits\b",
-        "V-information, or how much better a probe predicts unseen examples with the cell than "
-        "without it; 1 bit settles a choice between two",
+        "V-information, or how much better a probe predicts unseen examples with the activations "
+        "than without; 1 bit settles a choice between two",
     ),
     "whole-map test": (
         r"whole-map test|\bpass(es)?\b",
-        "chance would give any cell of the map such a score in at most 1 run of 20",
+        "chance would give any {noun} such a score in at most 1 run of 20",
     ),
     "tie": (r"\bties?\b", "to pass, and lie within the best cell's 95% interval"),
     "R²": ("R²", "the part of a number's variance that the probe predicts in unseen examples"),
@@ -55,7 +56,19 @@ _TERMS = {
 } | {name: (name, site.definition) for name, site in SITE_TABLE.items()}
 
 
-def terms_in(*texts: str) -> dict[str, str]:
-    """The terms that occur in these texts, with their definitions."""
-    text = " ".join(texts)
-    return {term: meaning for term, (sign, meaning) in _TERMS.items() if re.search(sign, text)}
+def terms_in(*texts: str, axes: Sequence[str]) -> dict[str, str]:
+    """The terms that occur in these texts, defined for a result whose axes have these names."""
+    text, noun = " ".join(texts), "cell of the map" if axes[1:] else axes[0]
+    return {
+        term: meaning.replace("{cell}", _cell(axes)).replace("{noun}", noun)
+        for term, (sign, meaning) in _TERMS.items()
+        if re.search(sign, text)
+    }
+
+
+def _cell(axes: Sequence[str]) -> str:
+    """As in "one site, in one layer, at one position of the prompt"."""
+    parts = [axis for axis in axes if any(axis == site.axis for site in SITE_TABLE.values())]
+    places = {"layer": "in one layer", "position": "at one position of the prompt"}
+    first, *rest = [*parts, *(a for a in axes if a not in parts and not (parts and a == "site"))]
+    return ", ".join([f"one {first}", *(places.get(axis, f"for one {axis}") for axis in rest)])

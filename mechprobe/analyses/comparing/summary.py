@@ -7,11 +7,14 @@ from functools import cached_property
 import xarray as xr
 
 from mechprobe.results.cells import Cell, ranked
+from mechprobe.results.measures import Measure
 from mechprobe.results.reading import Column, cell_axes, columns, passing, score_of, scores
 from mechprobe.results.schema import attribute
 from mechprobe.summaries.phrases import TEST, estimate, number, region
 from mechprobe.summaries.summary import NOT_SHOWN, YES, Answer, Summary
 from mechprobe.text import plural
+
+_POINTS = "percentage points"
 
 
 class DifferenceSummary(Summary):
@@ -33,15 +36,22 @@ class DifferenceSummary(Summary):
         if not best.passes:
             text = "None is shown, but the maps may still differ. The largest could be chance, at"
             return [Answer(question, NOT_SHOWN, f"{text} {change}", details)]
+        where = "Apart from the cells that the edit writes to, the" if downstream else "The"
         higher, lower = (int((passes & (sign * scores(result) > 0)).sum()) for sign in (1, -1))
         details.append(
             f"Differences pass {TEST} in {region(result, passes)}: {higher:,} above zero and "
             f"{lower:,} below. The largest of many tends to read large."
         )
-        return [Answer(question, YES, f"The maps differ most at {change}", details)]
+        return [Answer(question, YES, f"{where} maps differ most at {change}", details)]
 
     def subject(self) -> list[str]:
         return [" minus ".join(self.sides)]
+
+    def about(self, column: str) -> tuple[list[str], str]:
+        if column not in ("a", "b"):
+            return super().about(column)
+        task, setting = self.headings()
+        return [task, setting.replace(self.subject()[-1], self.sides[column == "b"], 1)], ""
 
     @property
     def caveat(self) -> str:
@@ -60,13 +70,12 @@ class DifferenceSummary(Summary):
         for name, column in found.items():
             measure = column.measure
             if name == score.name:
-                measure = replace(measure, title=f"Difference: {measure.title}")
+                measure = _change_in(measure)
             elif name in ("a", "b"):
                 title = f"{score.title}: {self.sides[name == 'b']}"
-                measure = replace(score, title=title, two_sided=False, interval=f"{name}_")
+                measure = replace(self._original, title=title, interval=f"{name}_")
             elif measure.subtracts:
-                title = f"Difference: {measure.title}"
-                measure = replace(measure, title=title, two_sided=True, centre=0, least=0.1)
+                measure = replace(_change_in(measure), two_sided=True, centre=0, least=0.1)
             found[name] = column._replace(measure=measure)
         return found
 
@@ -93,9 +102,25 @@ class DifferenceSummary(Summary):
                 edited |= (result.site == edit["site"]) & at & result.position.isin(positions)
         return edited & scores(result).notnull()
 
+    @property
+    def _original(self) -> Measure:
+        """The score as each side has it."""
+        side = attribute(self.result, "sides")[0]
+        own = json.loads(side.get("metric", "{}"))
+        signs = {"two_sided": own.get("two_sided", False), "centre": own.get("centre", 0)}
+        return replace(score_of(self.result), **signs)
+
     def _change(self, cell: Cell) -> str:
         result = self.result
         if not {"a", "b"} <= set(result):
             return estimate(result, cell)
         a, b = (number(result, float(result[n].sel(cell.where)), signed=False) for n in "ab")
         return f"{estimate(result, cell)}, from {b} ({self.sides[1]}) to {a} ({self.sides[0]})"
+
+
+def _change_in(measure: Measure) -> Measure:
+    """A measure's difference, as in "Change in accuracy (percentage points)"."""
+    title = measure.title
+    title = f"{title[0].lower()}{title[1:]}" if title[1:2].islower() else title
+    title = f"Difference in {title}" if title.startswith("change") else f"Change in {title}"
+    return replace(measure, title=title, unit=_POINTS if measure.percent else measure.unit)

@@ -33,11 +33,10 @@ class PatchSummary(Summary):
 
         cells = f"{int(used.sum()):,} of {plural(int(scores(result).count()), 'cell')}"
         text, first = f"The answer depends on {cells}, at {steps_of(result, used)}.", leading[0]
-        if first.where["site"] in STREAMS:
-            text = " ".join([text, *self._streams()])
-        else:
-            text += f" Patching moves it most at {self._shares(leading)}."
-            details += self._streams()
+        text = " ".join([text, *(streams := self._streams())])
+        if first.where["site"] not in STREAMS:
+            among = "the parts that write to the stream" if streams else "these"
+            text += f" Of {among}, patching moves it most at {self._shares(leading)}."
         details.append(f"Patching {first} moves the {self._metric} by {estimate(result, first)}.")
         if (against := used & (result.share < 0)).any():
             strongest = self._shares(ranked(result, _MOST_NAMED, among=against))
@@ -54,6 +53,15 @@ class PatchSummary(Summary):
             return super().marks(column)
         means = f"is used: it passes the test, with a share of at least {USED_SHARE:.0%} either way"
         return self.used, means
+
+    def approximations(self) -> list[str]:
+        result = self.result
+        # A cell that no pair changes is exactly zero, with no need to measure it.
+        estimated = ~result.get("measured", xr.DataArray(True)) & (abs(scores(result)) > 0)
+        if not (count := int(estimated.sum())):
+            return []
+        cells = f"{count:,} of {plural(int(scores(result).count()), 'cell')}"
+        return [f"In {cells}, patching's effect is an estimate by gradient, and wasn't measured."]
 
     def method(self) -> str:
         return "patching"

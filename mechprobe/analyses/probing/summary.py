@@ -15,11 +15,16 @@ from mechprobe.results.schema import attribute
 from mechprobe.summaries.figures import Charts, Maps, Scatter
 from mechprobe.summaries.phrases import TEST, along, count_passing, estimate, fit, interval, region
 from mechprobe.summaries.summary import NOT_SHOWN, NOT_TESTED, UNCLEAR, USED, YES, Answer, Summary
-from mechprobe.text import plural, visible
+from mechprobe.text import joined, plural, visible
 
 HELD, MORE = "Is it held?", "Is it more than the text?"
 _BASELINES = {"bag_of_tokens": "a bag of tokens", "prompt_length": "the prompt's length"}
 BEYOND = {"beyond_tokens": "the bag of tokens", "beyond_baselines": "the baselines"}
+_CONTROLS = {
+    "shuffled_labels": "shuffled labels",
+    "random_weights": "random weights",
+    "beyond_tokens": "bits beyond the bag of tokens",
+}
 # From this many cells that tie, the answer names their region and no winner.
 _REGION = 4
 _MOST_SCATTERS = 8
@@ -59,6 +64,18 @@ class ProbeSummary(Summary):
         if self.patching and column == "patch_share":
             return self.patching.marks("share")
         return super().marks(column)
+
+    def untested(self) -> list[str]:
+        """With no control at all, an answer says so."""
+        result, found = self.result, super().untested()
+        done = {*controls(result), *(result.baseline.values if "baseline" in result.dims else ())}
+        done |= {"beyond_tokens"} if "beyond_baselines" in done else set()
+        if done and (left := [title for name, title in _CONTROLS.items() if name not in done]):
+            found.append(f"{joined(left)} (--controls)")
+        return found
+
+    def approximations(self) -> list[str]:
+        return self.patching.approximations() if self.patching else []
 
     def method(self) -> str:
         return ""
@@ -123,6 +140,15 @@ class ProbeSummary(Summary):
 def control_title(name: str) -> str:
     """A control in words."""
     return f"bits beyond {BEYOND[name]}" if name in BEYOND else f"control: {name.replace('_', ' ')}"
+
+
+def about_control(summary: Summary, name: str) -> tuple[list[str], str]:
+    """The headings and the small print of a control's figure, which could pass for the model's."""
+    task, setting = summary.headings("calibrated" if name in BEYOND else "")
+    caveat = f"This is a control with {name.replace('_', ' ')}, and not the model's own map."
+    if name in BEYOND:
+        caveat = f"These are the bits that a cell adds to {BEYOND[name]}, not all that it holds."
+    return [task, f"{setting} · {control_title(name)}"], caveat
 
 
 def prediction_figures(result: xr.Dataset, cell: Cell) -> dict[str, Charts]:

@@ -6,7 +6,7 @@ from mechprobe.analyses.probing.summary import prediction_figures
 from mechprobe.arguments import choose
 from mechprobe.results.cells import Cell, ranked
 from mechprobe.results.measures import OUTCOME
-from mechprobe.results.reading import scores
+from mechprobe.results.reading import Column, cell_axes, columns, scores
 from mechprobe.summaries.figures import Charts, Maps
 from mechprobe.summaries.phrases import estimate, fit, layers_of
 from mechprobe.summaries.summary import YES, Answer, Summary
@@ -50,6 +50,20 @@ class TransferSummary(Summary):
         maps = dict([("Outcome", "outcome"), *own[:_MOST_TARGETS]])
         return Maps(f"Outcome beside {own[0][0]}", maps)
 
+    def test_of(self, column: str) -> str:
+        """The outcome has the test that decided it. The bits' own says nothing of a reversal."""
+        return "finding_p_value" if column == "outcome" else ""
+
+    @cached_property
+    def columns(self) -> dict[str, Column]:
+        result, found = self.result, columns(self.result)
+        if "rank_p_value" in found:
+            found["rank_p_value"] = found["rank_p_value"]._replace(inference=True)
+        by_rank = result.outcome.isin(["miscalibrated", "reverses"])
+        p_value = result.p_value.where(~by_rank, result.get("rank_p_value", float("nan")))
+        finding = found["p_value"]._replace(values=p_value.transpose(*cell_axes(result)))
+        return found | {"finding_p_value": finding}
+
     def method(self) -> str:
         source = self.result.attrs.get("fitted_on")
         return f"probes from {source}" if source else super().method()
@@ -69,6 +83,9 @@ class TransferSummary(Summary):
             ranking = ranking.mean(set(ranking.dims) - set(cells.dims))
             ranking = (-ranking if outcome == "reverses" else ranking).where(cells)
             cells = ranking == ranking.max()
+        # Where all examples look alike, as in layer 0, each scores zero, which beats any mistake.
+        elif (varied := cells & (result.high > result.low)).any():
+            cells = varied
         return ranked(result, 1, among=cells)[0]
 
 

@@ -54,7 +54,7 @@ async function stateIn(id, { run: from, view, cell, chosen, head }) {
 
 function settle(run, viewId, place, head) {
   const view = run.views.find(({ id }) => id === viewId);
-  const found = place && !Object.values(place).includes(-1);
+  const found = place && !Object.values(place).includes(-1) && holds(run, cellAt(run, place));
   const lacks = [viewId && !view && "map", place && !found && "cell"].filter(Boolean);
   return {
     run,

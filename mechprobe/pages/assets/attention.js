@@ -6,7 +6,8 @@ const SHORT_PROMPT = 4;
 let slotCount = 0;
 
 /**
- * Mount circuitsvis in `node` once, and return a function that sets what it shows.
+ * Mount circuitsvis in `node` once, and return a function that sets what it shows. React draws
+ * later, so that function's promise is kept only once the page has changed.
  *
  * `CircuitsVis.render` can neither update nor unmount, so calling it for each cell would leak a
  * chart each time. The bundle hides React too: hence a class component made by hand, and an
@@ -15,10 +16,14 @@ let slotCount = 0;
 function circuitsvisSlot(node) {
   let element = null;
   let mounted = null;
+  const waiting = [];
   class Slot {
     componentDidMount() {
       mounted = this;
       this.updater.enqueueForceUpdate(this);
+    }
+    componentDidUpdate() {
+      for (const done of waiting.splice(0)) done();
     }
     render() {
       return element;
@@ -30,6 +35,7 @@ function circuitsvisSlot(node) {
   return (type, props) => {
     element = { ...CircuitsVis.Hello({}), type, props };
     mounted?.updater.enqueueForceUpdate(mounted);
+    return new Promise((done) => waiting.push(done));
   };
 }
 
@@ -76,15 +82,16 @@ class AttentionView {
     );
     const legend = html("p", { class: "quiet" }, "Each strip has a row per head, along the whole prompt.");
     const caution = html("p", { class: "quiet" }, "Attention shows where a token looks, not what the model uses.");
-    this.body = html("div", {}, this.buttons, legend, this.list, this.within, caution);
-    root.append(this.title, this.note, this.body);
+    this.body = html("div", { class: "weights" }, legend, this.list, this.within, caution);
+    this.controls = html("div", { class: "controls" }, this.title, this.note, this.buttons);
+    root.append(this.controls, this.body);
     this.setPattern = circuitsvisSlot(pattern);
   }
 
   /** Say why there is nothing to show. */
   explain(reason) {
     this.request = null;
-    this.body.hidden = true;
+    this.body.hidden = this.buttons.hidden = true;
     this.title.textContent = "Attention";
     this.note.textContent = reason;
   }
@@ -98,11 +105,11 @@ class AttentionView {
     const request = (this.request = { data, layer, position });
     const bytes = await unpack(data.blocks[layer]);
     if (request !== this.request) return;
-    this.body.hidden = false;
+    this.body.hidden = this.buttons.hidden = false;
     if (data !== this.shown?.data) this.offerHeads(data.heads);
     this.shown = { ...request, bytes };
     this.head = data.heads.includes(head) ? data.heads.indexOf(head) : null;
-    this.draw();
+    await this.draw();
   }
 
   offerHeads(heads) {
@@ -134,9 +141,9 @@ class AttentionView {
     this.buttons.querySelectorAll("button").forEach((button, index) => {
       button.setAttribute("aria-pressed", index === (this.head ?? -1) + 1);
     });
-    data.examples.forEach((_, example) => this.drawExample(example));
+    const examples = data.examples.map((_, example) => this.drawExample(example));
     this.list.replaceChildren(...this.panels.slice(0, data.examples.length).map(({ node }) => node));
-    this.drawPattern();
+    return Promise.all([...examples, this.drawPattern()]);
   }
 
   panel(example) {
@@ -170,7 +177,7 @@ class AttentionView {
     const details = ` ${where} · full colour is ${fixed(top)}${parked}`;
     caption.replaceChildren(label ? `Label ${label}` : "Prompt", html("span", { class: "quiet" }, details));
     most.replaceChildren("Most on", ...mostAttended(tokens, weights, first));
-    setTokens(CircuitsVis.ColoredTokens, {
+    const coloured = setTokens(CircuitsVis.ColoredTokens, {
       tokens: tokens.slice(0, weights.length).map(asMarkup),
       values: weights.map(roundWeight),
       minValue: -1,
@@ -189,6 +196,7 @@ class AttentionView {
     Object.assign(strip, { width: image.width, height: image.height });
     strip.style.height = `${rows.length * (rows.length > 16 ? 2 : 5)}px`;
     strip.getContext("2d").putImageData(image, 0, 0);
+    return coloured;
   }
 
   drawPattern() {
@@ -209,7 +217,7 @@ class AttentionView {
     this.patternNote.textContent =
       `The mean of these examples; full colour is ${fixed(top)}.` +
       (earlier ? " The rest of each row's weight is on the prompt's other tokens." : "");
-    this.setPattern(CircuitsVis.AttentionPattern, {
+    return this.setPattern(CircuitsVis.AttentionPattern, {
       maxValue: top,
       tokens: data.tokens,
       attention: rows,

@@ -19,26 +19,30 @@ function cellName(run, cell) {
 
 /** What was measured at a cell, as pairs of a title and a text. */
 function readings(source, cell) {
-  return source.lines.flatMap(({ name, title, prefix, digits, percent }) => {
-    const [value, low, high, p] = [name, `${prefix}low`, `${prefix}high`, `${prefix}p_value`].map(
+  return source.lines.flatMap(({ name, title, prefix, digits, percent, unit, signed, test, categories }) => {
+    const [value, low, high, p] = [name, `${prefix}low`, `${prefix}high`, test].map(
       (column) => source.columns[column]?.[cell] ?? null,
     );
     if (value === "") return [];
     if (value === null) return [[title, "not measured"]];
     if (typeof value === "boolean") return [[title, value ? "yes" : "no"]];
-    if (typeof value === "string") return [[title, value.replaceAll("_", " ")]];
-    const shown = (number) => (percent ? `${fixed(100 * number, 0)}%` : fixed(number, digits));
-    const interval = low === null ? "" : ` (95% interval ${shown(low)} to ${shown(high)})`;
     const chance = p < 0.0001 ? "p < 0.0001" : `p = ${Number(p?.toFixed(4))}`;
-    const test = p === null ? "" : `; ${p <= 0.05 ? "passes" : "doesn't pass"}, ${chance}`;
-    return [[title, shown(value) + interval + test]];
+    const tested = p === null ? "" : `; ${p <= 0.05 ? "passes" : "doesn't pass"}, ${chance}`;
+    if (typeof value === "string") return [[title, (Object.hasOwn(categories, value) ? categories[value] : value) + tested]];
+    const shown = (number) => (percent ? fixed(100 * number, 0) + (unit ? "" : "%") : fixed(number, digits));
+    const sign = signed && parseFloat(shown(value)) > 0 ? "+" : "";
+    const interval = low === null ? "" : ` (95% interval ${shown(low)} to ${shown(high)})`;
+    return [[title, sign + shown(value) + interval + tested]];
   });
 }
 
-/** A row per cell, under the names that cells.csv uses. */
-function cellRows(run, source) {
+/** Of a map of neurons, the page holds only the cells that it draws. */
+const holds = (run, cell) => cell in Object.values(run.sources[""].columns)[0];
+
+/** A row for each of these cells, under the names that cells.csv uses. */
+function cellRows(run, source, cells) {
   const columns = Object.entries(source.columns);
-  return columns[0][1].map((_, cell) => {
+  return cells.toSorted((a, b) => a - b).map((cell) => {
     const place = placeOf(run, cell);
     const along = Object.entries(run.along).map(([name, [axis, steps]]) => [name, steps[place[axis]]]);
     const where = Object.entries(run.axes).map(([axis, steps]) => [axis, steps[place[axis]]]);

@@ -1,6 +1,9 @@
 // A chart on the page, with the buttons that save it and its numbers.
 
 const EXPORT_WIDTH = 640;
+// The width of A4's text. Figures are drawn to fit it, since shrinking would make their text tiny.
+const PAPER_WIDTH = 680;
+let onPaper = false;
 const EMBEDDING = { renderer: "svg", actions: false, config: CONFIG };
 const canHover = matchMedia("(hover: hover)");
 
@@ -20,11 +23,11 @@ function download(name, blob) {
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
-/** A chart that will be seen alone names its run above, and says what limits it below. */
-async function standAlone({ spec, headings, caveat }) {
+/** A chart that will be seen alone names its run above, and says below how to read it. */
+async function standAlone({ spec, headings, note, caveat, run }) {
   const { params, ...chart } = spec(EXPORT_WIDTH);
   const [text, ...subtitle] = headings.map((heading) => wrapped(heading, EXPORT_WIDTH * 0.9));
-  const below = { text: wrapped(caveat ?? "", EXPORT_WIDTH), orient: "bottom", color: QUIET, fontSize: 11, fontWeight: "normal" };
+  const below = { text: [note, caveat, `Run ${run}.`].flatMap((text) => wrapped(text ?? "", EXPORT_WIDTH)), orient: "bottom", offset: 10, color: QUIET, fontSize: 11, fontWeight: "normal" };
   const whole = { params, title: { text, subtitle: subtitle.flat(), offset: 12 }, vconcat: [{ title: below, vconcat: [chart] }] };
   const sheet = { ...whole, resolve: chart.resolve, background: "white", padding: 12 };
   return (await vegaEmbed(html("div"), sheet, { ...EMBEDDING, renderer: "none" })).view;
@@ -39,13 +42,16 @@ const EXPORTS = {
   CSV: async (chart) => new Blob([asCsv(chart.rows())], { type: "text/csv" }),
 };
 
-/** An empty figure. `chart` has `name`, `headings`, `spec(width)`, `rows()` and maybe `caveat`. */
+const slug = (text, most) => [...(text.toLowerCase().match(/[\p{L}\p{N}]+/gu) ?? []).join("-")].slice(0, most).join("");
+
+/** An empty figure of the run being drawn. `chart` has `name`, `headings`, `spec(width)` and
+ * `rows()`, and maybe a `note` and a `caveat`. Its files are named by its task, run and name. */
 function newFigure(chart) {
-  const words = `${chart.headings[0]} ${chart.name}`.toLowerCase().match(/[\p{L}\p{N}]+/gu);
-  const file = words.join("-").slice(-90);
+  const run = drawn.run.id;
+  const file = [slug(chart.headings[0], 24), run, slug(chart.name, 100)].filter(Boolean).join("-");
   const buttons = Object.entries(EXPORTS).map(([kind, make]) => {
     const button = html("button", { type: "button", "aria-label": `Save ${chart.name} as ${kind}` }, kind);
-    button.onclick = async () => download(`${file}.${kind.toLowerCase()}`, await make(chart));
+    button.onclick = async () => download(`${file}.${kind.toLowerCase()}`, await make({ ...chart, run }));
     return button;
   });
   const node = html("figure", {}, html("div", { class: "chart" }), html("div", { class: "save" }, ...buttons));
@@ -64,11 +70,14 @@ async function drawFigure(figure, width = figure.clientWidth) {
   figure.view = (await vegaEmbed(figure.firstChild, sized, options)).view;
 }
 
+const paperWidth = ({ parentNode: { classList, children } }) =>
+  PAPER_WIDTH / (classList.contains("charts") ? Math.min(children.length, 2) : children.length) - 8;
+
 /** Put figures in place of those that `root` holds. It keeps its height, so the page stays put. */
-async function showFigures(root, nodes, width) {
+async function showFigures(root, nodes) {
   for (const figure of root.querySelectorAll("figure")) figure.view?.finalize();
   root.style.minHeight = `${root.offsetHeight}px`;
   root.replaceChildren(...nodes);
-  await Promise.all([...root.querySelectorAll("figure")].map((figure) => drawFigure(figure, width)));
+  await Promise.all([...root.querySelectorAll("figure")].map((figure) => drawFigure(figure, onPaper ? paperWidth(figure) : undefined)));
   root.style.minHeight = "";
 }

@@ -18,28 +18,34 @@ function go(next, record) {
 /** Redraw only what differs from the state last drawn. */
 async function draw() {
   const { run, view, cell, head, notice } = state;
-  const [before, width] = [drawn, maps.clientWidth];
-  drawn = { run, view, width };
   byId("notice").textContent = notice;
   byId("notice").hidden = !notice;
-  if (run !== before.run) showText(run);
-  if (run !== before.run || width !== before.width) {
-    await showFigures(byId("sections"), run.sections.map((section) => chartSection(section, run.headings)));
-  }
-  if (view !== before.view || width !== before.width) {
-    mapMenu.selectedIndex = run.views.indexOf(view);
-    for (const name of document.querySelectorAll(".view-name")) name.textContent = view.title;
-    byId("explorer").classList.toggle("two", view.maps.length > 1);
-    drawn.width = maps.clientWidth;
-    await showFigures(maps, mapFigures(run, view));
-    await showFigures(byId("curves"), viewCurves(run, view));
-  }
+  if (run !== drawn.run) showText(run);
   const name = cellName(run, cell) + (view.source ? ` (${view.title})` : "");
   byId("readings").replaceChildren(html("b", {}, name), readingList(run.sources[view.source], cell));
-  await Promise.all([...maps.querySelectorAll("figure")].map(({ view }) => view.signal("chosen", cell).runAsync()));
+  await drawCharts(state);
   const place = placeOf(run, cell);
   if (view.source) attentionView.explain("Attention is stored for the model's own map, and not for a control.");
   else await attentionView.show(run.attention, place.layer, place.position, run.axes.head?.[place.head] ?? head);
+}
+
+/** Vega draws with no pause in which a browser could print, so this serves `beforeprint` too. */
+async function drawCharts({ run, view, cell }) {
+  byId("explorer").classList.toggle("two", view.maps.length > 1);
+  const before = drawn;
+  drawn = { run, view, width: onPaper ? "paper" : document.body.clientWidth };
+  const resized = drawn.width !== before.width;
+  if (run !== before.run || resized) {
+    await showFigures(byId("sections"), run.sections.map((section) => chartSection(section)));
+  }
+  if (view !== before.view || resized) {
+    mapMenu.selectedIndex = run.views.indexOf(view);
+    for (const name of document.querySelectorAll(".view-name")) name.textContent = view.title;
+    await showFigures(maps, mapFigures(run, view));
+    await showFigures(byId("curves"), viewCurves(run, view));
+    await showFigures(byId("other-maps"), onPaper ? otherMaps(run, view) : []);
+  }
+  await Promise.all([...maps.querySelectorAll("figure")].map(({ view }) => view.signal("chosen", cell).runAsync()));
 }
 
 function showText(run) {
@@ -52,6 +58,10 @@ function showText(run) {
   if (runMenu) runMenu.selectedIndex = index;
   fillMenu(mapMenu, run.views.map(({ title }) => title), 0);
   byId("map-choice").hidden = run.views.length < 2;
+  for (const noun of document.querySelectorAll(".noun")) noun.textContent = run.noun;
+  // Along one axis, charts say more than a map of one row, and no token attends.
+  byId(run.chartsFirst ? "notice-js" : "curves").after(byId("sections"));
+  byId("attention").hidden = !run.attention && !run.axes.position;
 }
 
 /** Scroll a list to a row that it hides, and leave the page where it is. */
@@ -75,12 +85,17 @@ function chooseHead(head) {
   attentionView.show(run.attention, placeOf(run, cell).layer, placeOf(run, cell).position, null);
 }
 
+const isSheet = () => getComputedStyle(aside).position === "fixed";
+
 /** Bring the chosen cell into view, clear of the panel that covers the foot of a narrow screen. */
 function revealCell(within) {
   const box = within.querySelector('[class*="outline_"] path')?.getBoundingClientRect();
   if (!box) return;
-  const floor = getComputedStyle(aside).position === "fixed" ? aside.getBoundingClientRect().top : innerHeight;
-  scrollBy(0, Math.max(box.bottom + 24 - floor, 0) + Math.min(box.top - 24, 0));
+  const { top, bottom } = aside.getBoundingClientRect();
+  const down = Math.max(box.bottom + 24 - (isSheet() ? top : innerHeight), 0) + Math.min(box.top - 24, 0);
+  // Beside the maps, enough of the panel stays on the screen for its buttons and some attention.
+  const needed = byId("cell").offsetHeight + attentionView.controls.offsetHeight + 160;
+  scrollBy(0, isSheet() ? down : Math.min(down, bottom - Math.min(needed, innerHeight)));
 }
 
 const chooseRun = async (id) => go(await stateIn(id, state), "pushState");
@@ -88,7 +103,10 @@ const chooseRun = async (id) => go(await stateIn(id, state), "pushState");
 async function followAddress() {
   const { hash } = location;
   const next = await stateAt(hash);
-  if (hash === location.hash) await go(next, null);
+  if (hash !== location.hash) return;
+  aside.classList.toggle("open", next.chosen);
+  await go(next, null);
+  if (isSheet()) revealCell(maps);
 }
 
 maps.onclick = async ({ target }) => {
@@ -121,21 +139,24 @@ if (runMenu) {
   };
 }
 
-// On paper there is no menu, so the run's other maps follow the one that is shown.
 addEventListener("beforeprint", () => {
-  const { run, view: shown } = state;
-  const seen = new Set(shown.maps.map(({ column }) => `${shown.source} ${column}`));
-  const sections = run.views.flatMap((view) => {
-    const unseen = view.maps.filter(({ column }) => !seen.has(`${view.source} ${column}`));
-    for (const { column } of unseen) seen.add(`${view.source} ${column}`);
-    return unseen.length ? [html("section", {}, html("h2", {}, view.title), ...mapFigures(run, { ...view, maps: unseen }))] : [];
-  });
-  showFigures(byId("other-maps"), sections, EXPORT_WIDTH);
+  onPaper = true;
+  if (state) drawCharts(state);
 });
-addEventListener("afterprint", () => showFigures(byId("other-maps"), []));
+addEventListener("afterprint", () => {
+  onPaper = false;
+  if (state) go(state, null);
+});
 
-const measureCell = () => aside.style.setProperty("--cell-height", `${byId("cell").offsetHeight}px`);
-new ResizeObserver(measureCell).observe(byId("cell"));
-addEventListener("resize", () => state && !matchMedia("print").matches && go(state, null));
+for (const [name, node] of [["cell", byId("cell")], ["controls", attentionView.controls]]) {
+  new ResizeObserver(() => aside.style.setProperty(`--${name}-height`, `${node.offsetHeight}px`)).observe(node);
+}
+addEventListener("resize", () => state && !onPaper && go(state, null));
 addEventListener("hashchange", followAddress);
-followAddress();
+// A browser waits to print until the page has loaded, and a frame that is still open delays that.
+const hold = document.body.appendChild(html("iframe", { hidden: "" }));
+hold.contentDocument.open();
+followAddress().finally(() => {
+  hold.contentDocument.close();
+  hold.remove();
+});

@@ -15,6 +15,8 @@ const CONFIG = {
 const STAR = "M0,-1L.22,-.31L.95,-.31L.36,.12L.59,.81L0,.38L-.59,.81L-.36,.12L-.95,-.31L-.22,-.31Z";
 const LABEL_WIDTH = 110;
 
+const rowHeight = (rows) => (rows <= 6 ? 24 : rows <= 40 ? 13 : 11);
+
 const hasGaps = (layers) => Math.max(...layers) - Math.min(...layers) >= layers.length;
 
 /** Each layer stands at its own number, so that those left out show as gaps. `names` replace the numbers. */
@@ -22,7 +24,7 @@ function layerAxis(field, layers, title, names = []) {
   const domain = [Math.min(...layers) - 0.5, Math.max(...layers) + 0.5];
   const values = layers.toSorted((a, b) => a - b);
   const labels = { labelOverlap: hasGaps(layers) ? "greedy" : "parity", labelSeparation: 4, labelFlush: false };
-  const named = names.length && { labelExpr: "stepNames[datum.value]", labelAngle: -30, labelLimit: LABEL_WIDTH };
+  const named = names.length && { labelExpr: "stepNames[datum.value]", labelAngle: names.length > 8 ? -55 : -30, labelLimit: LABEL_WIDTH, labelOverlap: names.length > 24 };
   const axis = { title, values, format: "d", grid: false, ...labels, ...named };
   return { field, type: "quantitative", scale: { domain, nice: false, zero: false }, axis };
 }
@@ -42,7 +44,7 @@ function colourChannel({ low, high, colours, label, percent, categories }, width
     const keys = { symbolType: "square", symbolStrokeColor: QUIET, symbolStrokeWidth: 0.5, columns: width < 520 ? 2 : 0 };
     return { field: "value", type: "nominal", scale: { domain: categories, range: colours }, legend: { ...legend, ...keys } };
   }
-  const ramp = { gradientLength: Math.min(width - 30, 220), gradientThickness: 9, format: percent ? ".0%" : "~g" };
+  const ramp = { gradientLength: Math.min(width - 30, 220), gradientThickness: 9, tickCount: 4, format: percent ? ".0%" : "~g" };
   const scale = { domain: [low, high], range: colours, interpolate: "rgb", clamp: true, nice: false };
   return { field: "value", type: "quantitative", scale, legend: { ...legend, ...ramp } };
 }
@@ -68,13 +70,14 @@ function mapSpec(run, source, map, panels, width) {
   const span = Math.max(...layers) - Math.min(...layers) + 1;
   const margin = Math.min(5.6 * Math.max(...rows.map((row) => row.length)), LABEL_WIDTH) + 36;
   const column = Math.min((width - margin) / span, 48);
-  const step = rows.length <= 6 ? 24 : rows.length <= 40 ? 14 : 11;
-  const values = map.codes ? [] : source.columns[map.column];
+  const step = rowHeight(rows.length);
+  const values = map.codes ? [] : Object.values(source.columns[map.column]);
   const blanks = hasGaps(layers) || values.includes(null);
   // Many stars are small, or they would drown the colours.
-  const starSize = map.marks?.filter(Boolean).length < map.marks?.length / 4 ? 0.7 : 0.45;
+  const marks = Object.values(map.marks ?? []);
+  const starSize = marks.filter(Boolean).length < marks.length / 4 ? 0.7 : 0.45;
   const rowColours = rows.map((_, row) => run.roleColours[roles[row]] ?? TEXT);
-  const labelColor = { expr: "rowColours[indexof(domain('y'), datum.value)]" };
+  const labelColor = { expr: "rowColours[indexof(rowNames, datum.value)]" };
   const y = { field: "row", type: "nominal", scale: { domain: rows }, axis: { title: rowTitle, labelLimit: LABEL_WIDTH, labelColor } };
   const box = { x: layerAxis("from", layers, columnTitle, names), x2: { field: "to" }, y };
   const layer = [
@@ -107,7 +110,7 @@ function mapSpec(run, source, map, panels, width) {
   const note = { text: wrapped(notes.filter(Boolean).join(" "), width - 10) };
   return {
     title: { ...note, color: QUIET, fontSize: 11, fontWeight: "normal", offset: 4 },
-    params: [{ name: "chosen", value: -1 }, { name: "rowColours", value: rowColours }, { name: "stepNames", value: names }],
+    params: [{ name: "chosen", value: -1 }, { name: "rowNames", value: rows }, { name: "rowColours", value: rowColours }, { name: "stepNames", value: names }],
     resolve: { scale: { y: "shared" } },
     vconcat: panels.map((panel, index) => ({
       title: { text: panel.title, frame: "group", limit: Math.max(column * span, 240) },
@@ -166,7 +169,7 @@ function scatterSpec(scatter, all, width) {
   const alike = scatter.shade ? all.filter(({ shade }) => shade) : [scatter];
   const ends = (field, parts) => [Math.min, Math.max].map((end) => end(...parts.flatMap((part) => part[field])));
   const axis = (field) => ({ field, type: "quantitative", title: scatter[`${field}_label`], scale: { domain: ends(field, alike), zero: false } });
-  const color = scatter.shade ? { field: "shade", type: "quantitative", scale: { scheme: "viridis" }, legend: null } : { value: "#0072b2" };
+  const color = scatter.shade ? { field: "shade", type: "quantitative", scale: { scheme: "viridis" }, legend: { title: null, orient: "bottom", gradientThickness: 9 } } : { value: "#0072b2" };
   const diagonal = { data: { values: ends("x", alike).map((x) => ({ x, y: x })) }, mark: { type: "line", color: "#888", strokeDash: [4, 3], clip: true } };
   const points = { data: { values: scatterRows(scatter) }, mark: { type: "circle", size: scatter.x.length > 500 ? 8 : 24, tooltip: true, aria: false }, encoding: { color } };
   const sampled = scatter.total > scatter.x.length ? `${scatter.x.length} of ${scatter.total} examples` : [];
