@@ -195,6 +195,44 @@ def make_patched(heads=None, **attributes):
     return result.assign_coords(recipient=("pair", np.arange(12)))
 
 
+def make_neurons(layers=6, neurons=3000):
+    """Noise, but for neuron 100 * layer + 7 of each layer, whose effect grows with the layer."""
+    pointwise = np.random.default_rng(0).normal(0, 0.01, (4, 1, layers, 1, neurons))
+    for layer in range(layers):
+        pointwise[:, 0, layer, 0, 100 * layer + 7] += 1 + layer
+    score = pointwise.mean(0)
+    ends = {"low": score - 0.2, "high": score + 0.2, "p_value": np.where(score > 0.5, 0.001, 1)}
+    return schema.build_result(
+        CHANGE,
+        {"logit_diff": score, "share": score / 20} | ends,
+        pointwise,
+        schema.unit_axis([], None, None, [f"Prompt {i}" for i in range(4)], "pair"),
+        schema.map_axes(["neuron"], range(layers), [0], ["last"], ["last"], neurons),
+        {"analysis": "patch", "task": "cities", "model": "tiny", "last_position": 0},
+    ).assign(total=("pair", np.full(4, 20.0)))
+
+
+def make_steered():
+    """A result with one axis."""
+    pointwise = np.random.default_rng(0).normal([-1, 1, 2], 0.1, (12, 3))
+    score = pointwise.mean(0)
+    return schema.build_result(
+        CHANGE,
+        {"logit_diff": score, "low": score - 0.1, "high": score + 0.1, "p_value": score * 0},
+        pointwise,
+        schema.unit_axis([], None, None, [f"Prompt {i}" for i in range(12)]),
+        [schema.Axis("strength", [-1.0, 1.0, 2.0])],
+        {"analysis": "push", "task": "cities", "model": "tiny"},
+    )
+
+
+def like_the_demo():
+    """The question's tokens, two baselines, and patching that measured only the last token."""
+    result = make_result(positions="question", template="{evidence} {question}")
+    result = add_patching(add_controls(result).drop_dims("control"))
+    return result.assign(patch_measured=(result.position == 9).broadcast_like(result.bits))
+
+
 def make_lens():
     """At the last token the rival leads in layer 0, and the answer from layer 2."""
     metric = mp.Measure("logit_diff", "nats", "Logit difference", two_sided=True)
@@ -211,7 +249,8 @@ def make_transfer(peak=0.9):
     auroc = 0.5 + result.bits.clip(-1, 1) / 2
     outcome = np.where(result.p_value <= 0.05, "transfers", "nothing").astype("U16")
     auroc[0, 1, -1], outcome[0, 1, -1], result.bits[0, 1, -1] = 0.04, "reverses", -3
-    return result.assign(auroc=auroc, outcome=(auroc.dims, outcome))
+    ranks = (auroc.dims, np.where(outcome == "nothing", 0.7, 0.003))
+    return result.assign(auroc=auroc, rank_p_value=ranks, outcome=(auroc.dims, outcome))
 
 
 def make_numeric(examples=60):

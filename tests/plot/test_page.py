@@ -16,12 +16,15 @@ from tests.plot.synthetic import (
     add_patching,
     add_usage,
     awkward_result,
+    like_the_demo,
     make_difference,
     make_lens,
+    make_neurons,
     make_numeric,
     make_other,
     make_patched,
     make_result,
+    make_steered,
     make_transfer,
     target,
 )
@@ -129,6 +132,7 @@ def test_a_control_shows_its_own_map_and_curves_and_no_attention(open_report):
     choose(page, "#map", label="Control: random weights")
     cell(page, 0, 0, 0).click()
     expect(page.locator("#cell")).to_contain_text("0.25 (95%")
+    expect(page.locator("#readings dt")).to_have_text(["V-information (bits)", "Accuracy"])
     expect(stars(page)).to_have_count(1)
     expect(page.locator("#attention")).to_contain_text("not for a control")
     expect(page.locator(".colored-tokens").first).to_be_hidden()
@@ -216,7 +220,7 @@ def test_unlike_runs_can_be_switched(open_report):
     expect(cells(page)).to_have_count(2)
     expect(page.locator(".colored-tokens")).to_have_text(["34"])
     page.locator("#run").select_option(index=2)
-    expect(page.locator("#heatmaps")).to_contain_text("Difference")
+    expect(page.locator("#heatmaps")).to_contain_text("Change in V-information")
     expect(page.locator(".colored-tokens")).to_be_hidden()
     page.locator("#run").select_option(index=11)
     expect(page.locator(".answer:visible").first).to_contain_text("No cell passes")
@@ -235,6 +239,9 @@ def test_a_tapped_cell_is_readable_on_a_phone_and_can_be_dismissed(open_report):
     expect(page.locator("#vg-tooltip-element.visible")).to_have_count(0)
     assert drawn(page).evaluate("document.documentElement.scrollWidth") <= 390
     assert tapped.bounding_box()["y"] < page.locator("#aside").bounding_box()["y"]
+    page.reload()
+    expect(drawn(page).locator("#readings")).to_be_in_viewport(ratio=1)
+    expect(page.locator("#aside")).to_have_css("position", "fixed")
     page.get_by_role("button", name="Close").tap()
     expect(page.locator("#aside")).to_have_css("position", "static")
 
@@ -280,3 +287,47 @@ def test_two_attention_views_live_in_one_notebook_page(visit, tmp_path):
 def test_a_saved_attention_view_opens_alone(visit, tmp_path):
     mp.plot.attention(add_attention(make_result()), head=0).save(tmp_path / "view.html")
     expect_attention(visit(tmp_path / "view.html"), layer=2, head=0, position=4)
+
+
+def test_each_kind_of_result_is_told_in_its_own_terms(open_report):
+    skipped = make_result(peak=-0.9, edits=[{"name": "skipped"}])
+    change = mp.compare(skipped, make_result())
+    page = open_report([like_the_demo(), make_transfer(peak=0), change, make_steered()])
+    for text in ("Not tested: the evidence", "In 108 of 120 cells"):
+        expect(page.get_by_text(text).first).to_be_in_viewport(ratio=1)
+    choose(page, "#run", index=1)
+    expect(page.locator("#readings")).to_contain_text("reverses; passes, p = 0.003")
+    expect(page.locator("#readings")).not_to_contain_text("doesn't pass")
+    choose(page, "#run", index=2)
+    points = 100 * float(change.accuracy[2, 2, 4])
+    expect(page.locator("#readings")).to_contain_text(f"(percentage points){points:.0f}")
+    choose(page, "#run", index=3)
+    expect(page.locator("#cell h2")).to_have_text("The chosen strength")
+    expect(page.locator("#attention")).to_be_hidden()
+    charts, row = (page.locator(name).bounding_box()["y"] for name in ("#sections", "#heatmaps"))
+    assert charts < row
+
+
+def test_the_heads_can_be_chosen_beside_a_cell_at_the_foot_of_the_map(open_report):
+    page = open_report(add_attention(make_result(tokens=["a"] * 18, roles=["other"] * 18), 9, 300))
+    last = cell(page, 2, 3, 17, positions=18)
+    last.evaluate("cell => scrollBy(0, cell.getBoundingClientRect().top - 120)")
+    last.click()
+    button = drawn(page).get_by_role("button", name="8", exact=True)
+    assert button.evaluate("""button => {
+      const { x, y } = button.getBoundingClientRect();
+      return document.elementFromPoint(x + 5, y + 5) === button;
+    }""")
+    for part in (last, page.locator("#readings")):
+        expect(part).to_be_in_viewport(ratio=1)
+
+
+def test_a_map_of_neurons_holds_only_those_that_it_draws(open_report):
+    page = open_report(make_neurons())
+    expect(cells(page)).to_have_count(20 * 6)
+    assert page.evaluate("document.querySelector('[id^=numbers-]').text.length") < 50_000
+    cell(page, 0, 2, 0, layers=6).click()
+    for text in ("layer 2, neuron 207", "+15%"):
+        expect(page.locator("#readings")).to_contain_text(text)
+    page.evaluate("location.hash = location.hash.replace('207', '208')")
+    expect(page.locator("#notice")).to_contain_text("doesn't have that cell")

@@ -1,6 +1,7 @@
 """What leaves the page: its address, its exports and its print."""
 
 import io
+import re
 import shutil
 import subprocess
 from xml.etree import ElementTree
@@ -8,9 +9,11 @@ from xml.etree import ElementTree
 import numpy as np
 import pandas as pd
 import pytest
+import vl_convert
 from PIL import Image
 from playwright.sync_api import expect
 
+import mechprobe as mp
 from tests.plot.pages import cell, choose, drawn
 from tests.plot.synthetic import (
     add_attention,
@@ -124,6 +127,48 @@ def test_a_saved_map_has_its_scale_its_caveat_and_its_own_numbers(open_report):
     assert pd.read_csv(saved(figure, "CSV")).bits.tolist() == [0.25] + [0] * 119
 
 
+def pixels(png):
+    return np.array(Image.open(io.BytesIO(png)).convert("RGB"), int)
+
+
+def test_a_saved_map_draws_the_name_of_every_row(open_report):
+    figure = open_report(make_result(sites=["mlp_out"])).locator("#heatmaps figure")
+    svg = saved(figure, "SVG").read().decode()
+    whole = pixels(vl_convert.svg_to_png(svg))
+    for row in ("What (0)", "vault (3)", "Answer (8)"):
+        assert (pixels(vl_convert.svg_to_png(svg.replace(f">{row}<", "><"))) != whole).any()
+    # Only the labels of the entity's two rows are orange.
+    assert (pixels(saved(figure, "PNG").read()) == (184, 74, 0)).all(-1).sum() > 100
+
+
+def test_each_saved_figure_has_a_name_of_its_own_and_says_how_to_read_it(open_report):
+    skipped = make_result(edits=[{"name": "skipped"}])
+    change = mp.compare(skipped, make_result(peak=0))
+    page = open_report([add_controls(make_result(), bag=0.95), skipped, change, make_numeric()])
+    names = []
+
+    def words(figure):
+        with page.expect_download() as download:
+            page.locator(figure).first.get_by_role("button", name="as SVG").click()
+        names.append(download.value.suggested_filename)
+        return " ".join(ElementTree.parse(download.value.path()).getroot().itertext())
+
+    curve = words("#curves figure")
+    for text in ("tiny", "95% intervals", "gives 0.95 bits", "V-information (bits)"):
+        assert text in curve
+    choose(page, "#map", label="Control: random weights")
+    for figure in ("#heatmaps figure", "#curves figure"):
+        assert "random weights, and not the model's own map" in words(figure)
+    choose(page, "#run", index=1)
+    assert "skipped" in words("#curves figure")
+    choose(page, "#run", index=2)
+    choose(page, "#map", label="V-information: intact (bits)")
+    assert "minus" not in words("#heatmaps figure")
+    choose(page, "#run", index=3)
+    assert "At resid_post, layer 2" in words("#sections figure")
+    assert len(set(names)) == len(names) == 6
+
+
 def test_saved_text_stays_text(open_report):
     result = awkward_result()
     tokens = ["=1+1", 'a,"b"', *result.token.values[2:]]
@@ -153,7 +198,21 @@ def test_a4_holds_every_map_with_its_title_and_scale_and_nothing_is_cut(open_rep
         assert scale in sheet
     number = 1 + next(n for n, sheet in enumerate(sheets) if "Control: random weights" in sheet)
     command = ["pdftoppm", "-f", str(number), "-l", str(number), "-r", "50", "-png", pdf]
-    pixels = np.array(Image.open(io.BytesIO(subprocess.run(command, capture_output=True).stdout)))
-    assert pixels[2, 2].min() == 255
+    sheet = pixels(subprocess.run(command, capture_output=True).stdout)
+    assert sheet[2, 2].min() == 255
     # No cell of this control is dark blue, so only its scale can be.
-    assert ((pixels[..., 0] < 40) & (pixels[..., 2] > 100)).any()
+    assert ((sheet[..., 0] < 40) & (sheet[..., 2] > 100)).any()
+
+
+@pytest.mark.skipif(not shutil.which("pdftotext"), reason="needs poppler-utils")
+def test_a_page_printed_at_once_is_whole_and_its_ticks_can_be_read(visit, tmp_path):
+    result = make_result(
+        layers=range(30), sites=["mlp_out"], tokens=["a"] * 150, roles=["other"] * 150
+    )
+    result = add_attention(result.drop_vars("accuracy"), heads=1, before=30)
+    pdf = tmp_path / "report.pdf"
+    visit(mp.report(result, tmp_path / "report.html")).pdf(path=pdf, format="A4")
+    boxes = subprocess.run(["pdftotext", "-bbox", pdf, "-"], capture_output=True, text=True).stdout
+    words = re.findall(r'yMin="([\d.]+)".*yMax="([\d.]+)">(.*)</word>', boxes)
+    assert {"w28", "(0)", "(149)"} <= {word for *_, word in words}
+    assert min(float(low) - float(top) for top, low, word in words if word.isdigit()) > 7

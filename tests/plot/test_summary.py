@@ -4,17 +4,23 @@ import numpy as np
 import pytest
 
 import mechprobe as mp
+from mechprobe.plot.layout import panels_of
+from mechprobe.reports.content import run_text
 from mechprobe.results.cells import ranked
+from mechprobe.results.table import Setting, combine
 from tests.plot.synthetic import (
     add_controls,
     add_patching,
     add_usage,
     findings,
+    like_the_demo,
     make_difference,
     make_lens,
+    make_neurons,
     make_numeric,
     make_patched,
     make_result,
+    make_steered,
     make_transfer,
 )
 
@@ -148,12 +154,15 @@ def test_terms_are_defined_where_they_appear():
     assert "share: what patching" in patched
 
 
-def test_patching_leads_with_the_components_that_are_used_not_the_last_stream():
+def test_patching_tells_the_streams_larger_share_before_the_components_that_lead():
     result = add_patching(make_result())
     first = findings(result)[0]
     assert first.startswith("Is it used? Yes. The answer depends on 3 of 120 cells, at the last")
-    assert "attn_out 1 (a share of 46%) and mlp_out 2 (-23%)" in first
-    assert "resid_post" not in first
+    assert "resid_post is used at the last token in layer 3 (a share of up to 100%)" in first
+    assert first.endswith(
+        "Of the parts that write to the stream, patching moves it most at "
+        "attn_out 1 (a share of 46%) and mlp_out 2 (-23%)."
+    )
     assert "3 used only, 2 held only" in said(result)
     assert "held-only cells have a share of 3%" in said(result)
 
@@ -206,7 +215,8 @@ def test_a_difference_is_led_by_what_changed_downstream_with_both_values(positio
     result = make_difference("skip minus intact", sides=sides)
     first = findings(result.assign(a=result.bits + 1, b=result.bits * 0 + 1))[0]
     assert first.startswith(
-        f"Did it change downstream? Yes. The maps differ most at attn_out, {leader}"
+        "Did it change downstream? Yes. Apart from the cells that the edit writes to, "
+        f"the maps differ most at attn_out, {leader}"
     )
     assert "from 1.00 (intact) to 0." in first
 
@@ -282,3 +292,88 @@ def test_only_whole_results_are_taken():
         findings("result.nc")
     with pytest.raises(mp.MechprobeError, match="Select with a list"):
         findings(make_result().sel(layer=1))
+
+
+def test_the_brief_has_the_answers_what_was_not_tested_and_what_is_an_estimate():
+    *answers, untested, estimates = mp.summary_of(like_the_demo()).brief()
+    assert [line.split("?")[0] for line in answers] == [
+        "Is it used",
+        "Is it held",
+        "Is it more than the text",
+    ]
+    for text in ("Not tested: the evidence", "shuffled labels, random weights", "--controls"):
+        assert text in untested
+    assert "108 of 120 cells" in estimates
+    assert "estimate" in estimates
+    assert mp.summary_of(add_controls(make_result(positions="all"))).limits == []
+    last = make_result(positions="last").isel(position=[-1])
+    assert "any position but the last token" in mp.summary_of(last).limits[0]
+
+
+@pytest.mark.parametrize("role", ["other", "entity"])
+def test_a_mean_over_tokens_leaves_out_the_last(role):
+    result = make_result(roles=[role] * 10)
+    result.bits[:, -1] = [0] * 9 + [8.4]
+    last, rest = mp.summary_of(result).curves().panels[0].series
+    assert (last.mean[-1], rest.name, rest.mean[-1]) == (8.4, f"{role} tokens (mean)", 0)
+    table = combine([(Setting("tiny", "", ""), result)])
+    assert table[(table.tokens == role) & (table.layer == 3)].bits.tolist() == [0, 0, 0]
+
+
+@pytest.mark.parametrize("outcome", ["reverses", "nothing"])
+def test_a_transfers_lowest_scores_are_not_the_zeros_of_layer_0(outcome):
+    result = make_transfer(peak=0).isel(site=[0], position=[-1])
+    result = result.assign(outcome=result.outcome.where(result.outcome == outcome, "nothing"))
+    for name in ("bits", "low", "high", "pointwise"):
+        result[name] = (result[name] - 1).where(result.layer > 0, 0)
+    lowest, table = run_text(mp.summary_of(result))["lowest"], mp.hardest(result)
+    assert lowest["cell"] == table.attrs["cell"]
+    assert "layer 0" not in lowest["cell"]
+    assert (table.bits < 0).all()
+    assert run_text(mp.summary_of(result.isel(layer=[0])))["lowest"]["rows"] == []
+
+
+def test_a_differences_lowest_scores_are_not_at_the_cell_that_was_edited():
+    skip = {"name": "skip", "site": "attn_out", "layers": [2]}
+    side = {"edits": json.dumps([skip]), "edited": json.dumps([[*range(10)]]), "versions": "{}"}
+    result = make_difference(sides=[side, {"versions": "{}"}])
+    assert run_text(mp.summary_of(result))["lowest"]["cell"].startswith("attn_out, layer 3")
+    assert mp.hardest(result).attrs["cell"].startswith("attn_out, layer 3")
+
+
+def test_a_difference_names_its_sides_and_its_changes():
+    summary = mp.summary_of(mp.compare(make_result(edits=[{"name": "skipped"}]), make_result()))
+    assert [
+        column.measure.label for column in summary.columns.values() if not column.inference
+    ] == [
+        "Change in V-information (bits)",
+        "Change in accuracy (percentage points)",
+        "V-information: skipped (bits)",
+        "V-information: intact (bits)",
+    ]
+    assert summary.about("b")[0][1] == "intact · probe · calibrated protocol"
+    patched = mp.summary_of(mp.compare(make_patched(model="other"), make_patched()))
+    assert patched.columns["a"].measure.two_sided
+
+
+@pytest.mark.parametrize(
+    ("result", "cell"),
+    [
+        (make_result(), "one site, in one layer, at one position of the prompt"),
+        (make_patched(heads=3), "one head, in one layer, at one position of the prompt"),
+        (make_steered(), None),
+    ],
+)
+def test_a_cell_is_defined_by_the_results_own_axes(result, cell):
+    assert run_text(mp.summary_of(result))["terms"].get("cell") == cell
+
+
+def test_a_map_of_neurons_has_each_layers_strongest_and_a_chart_that_names_them():
+    result = make_neurons()
+    (panel,), _ = panels_of(result)
+    assert panel.cells.shape == (20, 6)
+    assert panel.cells[0].tolist() == [3100 * layer + 7 for layer in range(6)]
+    assert (np.diff(abs(result.logit_diff.values.ravel()[panel.cells]), axis=0) <= 0).all()
+    (chart,) = mp.summary_of(result).figures()["neurons"].panels
+    assert chart.names[:3] == ["5.507", "4.407", "3.307"]
+    np.testing.assert_allclose(chart.series[0].mean[:3], [6, 5, 4], atol=0.02)
