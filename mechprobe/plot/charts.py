@@ -68,7 +68,7 @@ def curves(result: Any) -> Figure:
         found = f"These have {' and '.join(sorted(labels))}" if labels else "There are none"
         raise MechprobeError(f"curves draws results that have one score. {found}.")
     if len(summaries) == 1:
-        return draw_charts(summaries[0], Summary.curves(summaries[0]))
+        return draw_own_charts(summaries[0], Summary.curves(summaries[0]))
     return _together(summaries, is_sweep)
 
 
@@ -140,16 +140,16 @@ def predictions(
         raise MechprobeError(
             "The result has no numeric predictions. Probe a task that was read with --target."
         )
-    return draw_charts(summary, found["predictions"])
+    return draw_own_charts(summary, found["predictions"])
 
 
-def draw_charts(summary: Summary, charts: Charts) -> Figure:
+def draw_own_charts(summary: Summary, charts: Charts) -> Figure:
     """One figure of a result's charts, under its headings and above its caveat."""
     note = " ".join(filter(None, [charts.note, summary.small_print()]))
-    return _figure(replace(charts, note=note), summary.headings(charts.protocol))
+    return draw_charts(replace(charts, note=note), summary.headings(charts.protocol))
 
 
-def _figure(charts: Charts, headings: Sequence[str]) -> Figure:
+def draw_charts(charts: Charts, headings: Sequence[str]) -> Figure:
     """One figure of charts, with one legend."""
     panels = charts.panels
     columns = min(len(panels), 2 if isinstance(panels[0], Scatter) else 3)
@@ -185,7 +185,7 @@ def _named(result: xr.Dataset, name: str, refusal: str) -> Figure:
     summary = summary_of(result)
     if not isinstance(charts := summary.figures().get(name), Charts):
         raise MechprobeError(refusal)
-    return draw_charts(summary, charts)
+    return draw_own_charts(summary, charts)
 
 
 def _together(summaries: Sequence[Summary], over_tasks: bool) -> Figure:
@@ -216,7 +216,7 @@ def _together(summaries: Sequence[Summary], over_tasks: bool) -> Figure:
     title = tasks[0] if len(tasks) == 1 else plural(len(tasks), "task")
     note = "Bands are 95% intervals across the tasks." if over_tasks and len(tasks) > 1 else ""
     setting = " · ".join(trait for trait in common if trait not in (title, "intact"))
-    return _figure(Charts("", note, panels, summaries[0].sites_compare), [title, setting])
+    return draw_charts(Charts("", note, panels, summaries[0].sites_compare), [title, setting])
 
 
 def _traits(summary: Summary, revised: bool) -> list[str]:

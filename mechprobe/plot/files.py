@@ -5,7 +5,7 @@ from functools import partial
 
 from matplotlib.figure import Figure
 
-from mechprobe.plot.charts import draw_charts
+from mechprobe.plot.charts import draw_own_charts
 from mechprobe.plot.maps import draw_maps
 from mechprobe.summaries.figures import Maps
 from mechprobe.summaries.summary import Summary
@@ -16,6 +16,6 @@ def figure_files(summary: Summary) -> dict[str, Callable[[], Figure]]:
     return {
         f"{name}.png": partial(draw_maps, summary, data)
         if isinstance(data, Maps)
-        else partial(draw_charts, summary, data)
+        else partial(draw_own_charts, summary, data)
         for name, data in summary.figures().items()
     }
