@@ -11,11 +11,12 @@ from mechprobe.storage.formats import REPLIES, Format
 from mechprobe.summaries.figures import PALETTE, Chart, Charts, Maps, Series, colour, series_of
 from mechprobe.summaries.phrases import TEST, estimate, interval
 from mechprobe.summaries.summary import NOT_SHOWN, UNCLEAR, YES, Answer, Summary
-from mechprobe.text import plural, visible
+from mechprobe.text import joined, plural, visible
 
 # An accuracy's result holds each column of its replies, by example, under this prefix.
 REPLY_PREFIX = "replies_"
 
+_MOST_LABELS = 6
 _DOSE_PANELS = {"kl": "Damage to other tokens", "unrelated_kl": "Damage on unrelated prompts"}
 
 
@@ -36,7 +37,11 @@ class AccuracySummary(Summary):
         if count := int(self.replies["hedges"].sum()):
             lines.append(f"{count} of the replies that give the answer name another one too.")
         text = f"{lines[0]} That is of {plural(int(overall.examples), 'example')}."
-        return [Answer("Does the model answer?", "", text, lines[1:])]
+        if 1 < self.result.subset.size - 1 <= _MOST_LABELS:
+            shares = self.result[self.score.name].to_series().iloc[1:].items()
+            each = [f'{share:.0%} for "{visible(str(label))}"' for label, share in shares]
+            text += f" By label, it is {joined(each)}."
+        return [Answer("Does the model answer?", "", " ".join([text, *lines[1:]]))]
 
     def figures(self) -> dict[str, Maps | Charts]:
         result = self.result

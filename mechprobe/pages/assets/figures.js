@@ -28,8 +28,10 @@ async function standAlone({ spec, headings, note, caveat, run }) {
   const { params, ...chart } = spec(EXPORT_WIDTH);
   const [text, ...subtitle] = headings.map((heading) => wrapped(heading, EXPORT_WIDTH * 0.9));
   const below = { text: [note, caveat, `Run ${run}.`].flatMap((text) => wrapped(text ?? "", EXPORT_WIDTH)), orient: "bottom", offset: 10, color: QUIET, fontSize: 11, fontWeight: "normal" };
-  const whole = { params, title: { text, subtitle: subtitle.flat(), offset: 12 }, vconcat: [{ title: below, vconcat: [chart] }] };
-  const sheet = { ...whole, resolve: chart.resolve, background: "white", padding: 12 };
+  // Otherwise the legend would leave its chart, for the edge of the sheet.
+  const resolve = { scale: { color: "independent" } };
+  const title = { text, subtitle: subtitle.flat(), offset: 12 };
+  const sheet = { params, title, resolve, vconcat: [{ title: below, resolve, vconcat: [chart] }], background: "white", padding: 12 };
   return (await vegaEmbed(html("div"), sheet, { ...EMBEDDING, renderer: "none" })).view;
 }
 

@@ -24,7 +24,7 @@ function layerAxis(field, layers, title, names = []) {
   const domain = [Math.min(...layers) - 0.5, Math.max(...layers) + 0.5];
   const values = layers.toSorted((a, b) => a - b);
   const labels = { labelOverlap: hasGaps(layers) ? "greedy" : "parity", labelSeparation: 4, labelFlush: false };
-  const named = names.length && { labelExpr: "stepNames[datum.value]", labelAngle: names.length > 8 ? -55 : -30, labelLimit: LABEL_WIDTH, labelOverlap: names.length > 24 };
+  const named = names.length && { labelExpr: "stepNames[datum.value]", labelAngle: names.every((name) => name.length < 4) ? 0 : names.length > 8 ? -55 : -30, labelLimit: LABEL_WIDTH, labelOverlap: names.length > 24 };
   const axis = { title, values, format: "d", grid: false, ...labels, ...named };
   return { field, type: "quantitative", scale: { domain, nice: false, zero: false }, axis };
 }
@@ -122,10 +122,12 @@ function mapSpec(run, source, map, panels, width) {
   };
 }
 
+/** Along names, the curves' points stand side by side, so that none hides another. */
 const curveRows = ({ series, names }) =>
-  series.flatMap(({ name, x, mean, low, high, faint }, line) =>
-    x.map((at, i) => ({ curve: name, line, faint, at, step: names[at] ?? at, value: mean[i], low: low?.[i] ?? null, high: high?.[i] ?? null })),
-  );
+  series.flatMap(({ name, x, mean, low, high, faint }, line) => {
+    const shift = names.length ? (0.6 * (line - (series.length - 1) / 2)) / series.length : 0;
+    return x.map((at, i) => ({ curve: name, line, faint, at: at + shift, step: names[at] ?? at, value: mean[i], low: low?.[i] ?? null, high: high?.[i] ?? null }));
+  });
 
 /** Curves, on an axis that also holds those of the charts in `beside`. */
 function curveSpec(chart, beside, width) {
