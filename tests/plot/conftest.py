@@ -48,6 +48,7 @@ def visit(browser):
     def open_page(path, address="", **options):
         usual = {"offline": True, "viewport": {"width": 1366, "height": 768}}
         contexts.append(context := browser.new_context(**usual | options))
+        context.set_default_timeout(120_000)  # A report has loaded only once it is drawn.
         context.on("request", requested)
         context.on("console", lambda m: m.type in ("error", "warning") and faults.append(m.text))
         context.on("weberror", lambda error: faults.append(error.error))
