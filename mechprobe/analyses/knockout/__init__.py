@@ -1,0 +1,1 @@
+"""Attention knockout: by which route does the answer reach a position?"""

@@ -1,0 +1,75 @@
+"""What a knockout says: by which route does the answer reach a position?"""
+
+import itertools
+
+from mechprobe.results.cells import ranked, step_titles
+from mechprobe.results.reading import passing, scores
+from mechprobe.summaries.figures import Chart, Charts, Maps, colour, series_of
+from mechprobe.summaries.phrases import TEST, count_passing, estimate, layers_of
+from mechprobe.summaries.summary import NOT_SHOWN, Answer, Summary
+from mechprobe.text import visible
+
+_QUESTION = "By which route does the answer travel?"
+_MOST_ROUTES = _MOST_CHARTS = 6
+
+
+class KnockoutSummary(Summary):
+    analysis = "knockout"
+    limit = (
+        "Blocked attention goes to the other tokens, which can do harm of its own; and layers "
+        "outside the window can make up for it."
+    )
+
+    def ask(self) -> list[Answer]:
+        result, metric = self.result, self.score.title.removeprefix("Change in ")
+        first, *rest = self._routes(metric) or [""]
+        details = [f"With nothing blocked, the mean {metric} is {float(result.intact.mean()):z.2f}."]
+        details.append(f"{count_passing(result)} {TEST}.")
+        if not first:
+            text = f"No knockout both lowers the {metric} and passes {TEST}."
+            return [Answer(_QUESTION, NOT_SHOWN, text, details)]
+        return [Answer(_QUESTION, "", first, [*rest[: _MOST_ROUTES - 1], *details])]
+
+    def figures(self) -> dict[str, Maps | Charts]:
+        return {"curves": self.curves(), **super().figures()}
+
+    def curves(self) -> Charts:
+        """A chart for each position, or for the strongest few, and a curve for each source."""
+        result, titles = self.result, step_titles(self.result, "position")
+        sizes = abs(scores(result)).max(["layer", "source"]).values
+        across = "Middle layer of the window" if result.attrs["window"] > 1 else "Layer"
+        charts = [
+            Chart(
+                f"Attention from {titles[at]}",
+                across,
+                self.score.label,
+                [
+                    series_of(
+                        result.isel(position=at, source=n),
+                        self.score.name,
+                        f"to {visible(source)}",
+                        colour(n),
+                    )
+                    for n, source in enumerate(result.source.values.tolist())
+                ],
+            )
+            for at in sorted((-sizes).argsort(kind="stable")[:_MOST_CHARTS])
+        ]
+        return Charts("By layer", "Bands are 95% intervals, each for its own point.", charts, True)
+
+    def method(self) -> str:
+        window = self.result.attrs["window"]
+        return "attention knockout" + f" in windows of {window} layers" * int(window > 1)
+
+    def _routes(self, metric: str) -> list[str]:
+        """A sentence for each position and source whose knockout does harm, the most first."""
+        result, found = self.result, []
+        harms = passing(result) & (scores(result) < 0)
+        for position, source in itertools.product(result.position.values, result.source.values):
+            if (own := harms & (result.position == position) & (result.source == source)).any():
+                found.append((ranked(result, 1, among=own)[0], layers_of(own)))
+        return [
+            f"Blocking attention from {cell.words['position']} to the {cell.words['source']} lowers "
+            f"the {metric} at {layers}, and most at {cell.words['layer']}: {estimate(result, cell)}."
+            for cell, layers in sorted(found, key=lambda each: each[0].value)
+        ]
