@@ -8,6 +8,7 @@ from .analyses.behaviour.steering import DoseResponse, dose_response
 from .analyses.capture import activations_of, capture
 from .analyses.comparing.compare import compare
 from .analyses.erasure.erasure import Erasure, erasure
+from .analyses.knockout.knockout import KnockoutMap, knockout
 from .analyses.lens.lens import Lens, lens
 from .analyses.patching.patch import Patch, patch
 from .analyses.probing.probe import Probe, probe
@@ -27,6 +28,7 @@ from .edits.edit import Edit, PositionalEdit
 from .edits.erase import Erase
 from .edits.gap import Gap
 from .edits.hook import Hook
+from .edits.knockout import Knockout
 from .edits.selection import Selection, only_at
 from .edits.skip import Skip
 from .edits.steer import Steer

@@ -62,7 +62,7 @@ class Scope(Cells):
         check_is_task(task)
         if not self.drop_unmatched:
             return task
-        used = [*self.positions_used(), *(edit.positions for edit in edits)]
+        used = [*self.positions_used(), *(at for edit in edits for at in edit.positions_used())]
         return task.without_unmatched(span for each in used for span in spans_in(each))
 
 

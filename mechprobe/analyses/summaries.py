@@ -7,6 +7,7 @@ from typing import Any
 import mechprobe.analyses.behaviour.summary
 import mechprobe.analyses.comparing.summary
 import mechprobe.analyses.erasure.summary
+import mechprobe.analyses.knockout.summary
 import mechprobe.analyses.lens.summary
 import mechprobe.analyses.patching.summary
 import mechprobe.analyses.probing.summary

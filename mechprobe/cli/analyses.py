@@ -137,10 +137,32 @@ class Patch(Command):
     metric: str | None = None
     mode: Literal["denoising", "noising"] = "denoising"  # noising makes --corrupted the donor.
     together: bool = False  # Patch all positions at once. With --positions all: every token.
+    # Spans, question or last. At each, a head sees the donor's keys and values there alone.
+    sources: tuple[str, ...] = ()
+    window: int = 1  # Patch this many layers at once, centred on each.
+    # A span. In place of pairs, each prompt is the donor for itself with noise on those tokens.
+    noise: str | None = None
+    draws: int = 10  # Average over this many draws of the noise.
 
     def options(self) -> dict[str, Any]:
         pairs = None if self.pairs is None else _pairs(self.pairs)
         return super().options() | {"pairs": pairs, "metric": read_metric(self.metric)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Knockout(Command):
+    """Block attention from a position to a span, layer by layer, and map what the answer loses."""
+
+    name = "knockout"
+    layers: str | None = None  # Such as 0-9,20. The default is all.
+    positions: str | None = None  # The tokens that attend, as in patch. The default is last.
+    # The tokens that they can't attend to: spans, question or last. The default is each span.
+    sources: tuple[str, ...] = ()
+    window: int = 1  # Block this many layers at once, centred on each.
+    metric: str | None = None  # As in patch.
+
+    def options(self) -> dict[str, Any]:
+        return super().options() | {"metric": read_metric(self.metric)}
 
 
 @dataclass(frozen=True, kw_only=True)

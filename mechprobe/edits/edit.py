@@ -33,6 +33,10 @@ class Edit(ABC):
         """Whether it is fitted to no task, so that related tasks may share prefixes under it."""
         return False
 
+    def positions_used(self) -> list[Positions]:
+        """All that must be found in each prompt."""
+        return [self.positions]
+
     def shareable(self, prompts: Prompts) -> list[int] | None:
         """Per example, the leading tokens that it treats alike in all prompts that begin so.
 

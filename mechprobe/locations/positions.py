@@ -23,7 +23,7 @@ LAST, ALL = "last", "all"
 _NUMBERS = re.compile(r"\d+(\s*-\s*\d+)?")
 
 
-def as_positions(positions: PositionsLike) -> Positions:
+def as_positions(positions: PositionsLike, option: str = "positions") -> Positions:
     """Read one position, a list of them, or text that joins them with commas."""
     if positions is None:
         return None
@@ -31,8 +31,8 @@ def as_positions(positions: PositionsLike) -> Positions:
         positions = positions.split(",")
     given = list(positions) if isinstance(positions, Iterable) else [positions]
     if not given:
-        raise MechprobeError("positions is empty. Name at least one, or leave it out.")
-    read = tuple(dict.fromkeys(position for item in given for position in _read(item)))
+        raise MechprobeError(f"{option} is empty. Name at least one, or leave it out.")
+    read = tuple(dict.fromkeys(position for item in given for position in _read(item, option)))
     return read[0] if len(read) == 1 and isinstance(read[0], str) else read
 
 
@@ -60,11 +60,11 @@ def format_positions(positions: Positions) -> str:
     return format_indices(numbers) if numbers == list(listed) else ",".join(map(str, listed))
 
 
-def _read(item: Position) -> tuple[Position, ...]:
+def _read(item: Position, option: str) -> tuple[Position, ...]:
     if not isinstance(item, str):
-        return as_indices("positions", [item])
+        return as_indices(option, [item])
     if not (name := item.strip()):
-        raise MechprobeError("positions has an empty entry. Give names such as city:last,last.")
+        raise MechprobeError(f"{option} has an empty entry. Give names such as city:last,last.")
     if re.fullmatch(r"-\d+", name):
         return (int(name),)
-    return as_indices("positions", name) if _NUMBERS.fullmatch(name) else (name,)
+    return as_indices(option, name) if _NUMBERS.fullmatch(name) else (name,)

@@ -94,18 +94,18 @@ def locate(prompts: Prompts, positions: Positions, *, editing: bool = False) -> 
     )
 
 
-def span_tokens(prompts: Prompts, name: str) -> list[Span]:
+def span_tokens(prompts: Prompts, name: str, option: str = "positions") -> list[Span]:
     """A span's tokens in every example, or an error that names those that lack it."""
     task = prompts.task
     if not task.has_text:
         raise MechprobeError(
-            f"positions can't be {name!r}: a task of token ids has no spans. "
+            f"{option} can't be {name!r}: a task of token ids has no spans. "
             "Choose from question, last, all, or the tokens' numbers."
         )
     if name not in prompts.spans:
         known = [LAST, *([QUESTION] if prompts.has_questions else []), ALL, *prompts.spans]
         raise MechprobeError(
-            f'positions can\'t be {name!r}: task "{task.name}" has no such span. Choose from '
+            f'{option} can\'t be {name!r}: task "{task.name}" has no such span. Choose from '
             f"{', '.join(dict.fromkeys(known))}; a span takes :first or :last. To make a span of "
             f"a column, give it to {'--answer' if name == ANSWER else '--spans'}."
         )

@@ -17,10 +17,10 @@ SourceRanges = Int[Tensor, "example source 2"]
 PositionRanges = Int[Tensor, "example position 2"]
 
 
-def locate_sources(prompts: Prompts, sources: Positions) -> SourceRanges:
-    """Each source's tokens."""
+def locate_sources(prompts: Prompts, sources: Positions, option: str = "sources") -> SourceRanges:
+    """Each source's tokens. An error names the `option`."""
     for name in spans_in(sources):
-        span_tokens(prompts, name, "sources")
+        span_tokens(prompts, name, option)
     found = []
     for source in each_position(sources):
         if source == ALL:

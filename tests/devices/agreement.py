@@ -30,6 +30,7 @@ def _edited(model, task):
         mp.Skip("mlp_out", 0, replace="mean"),
         mp.Hook("blocks.1.hook_mlp_out", lambda x, hook: 2 * x, positions="last"),
         mp.Steer("resid_post", layers=[1], vector=torch.ones(32), positions=["last"]),
+        mp.Knockout(1, sources="answer"),
         *[mp.Gap(2)] * (model.cfg.positional_embedding_type == "rotary"),
     ]
     return mp.capture(model, task, edits=edits, **CELLS).values
@@ -59,6 +60,11 @@ ANALYSES = {
     "screened heads": lambda m, t: (
         mp.patch(m, t, "head_out", method="screened", max_pairs=4, **CELLS).pointwise
     ),
+    "sources": lambda m, t: mp.patch(m, t, sources="answer", max_pairs=2, **CELLS).pointwise,
+    "tracing": lambda m, t: (
+        mp.patch(m, t, noise="answer", draws=2, window=2, max_pairs=2, **CELLS).pointwise
+    ),
+    "knockout": lambda m, t: mp.knockout(m, t, [1], sources="answer", window=2).pointwise,
     "verdicts": lambda m, t: mp.probe(m, t, patch=True, max_pairs=4, **CELLS).patch_logit_diff,
     "lens": lambda m, t: mp.lens(m, t, ["resid_post", "mlp_out"]).pointwise,
     "lens by head": lambda m, t: mp.lens(m, t, "head_out").pointwise,

@@ -96,7 +96,9 @@ class KnockoutMap(Analysis):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.sites:
-            raise MechprobeError("A knockout acts on attention, and takes no sites. Leave them out.")
+            raise MechprobeError(
+                "A knockout acts on attention, and takes no sites. Leave them out."
+            )
         check_metric(self.metric)
         vars(self).update(
             positions=self.positions or LAST,

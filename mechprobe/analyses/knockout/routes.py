@@ -142,7 +142,9 @@ class _Blocker:
 
         def size(start: int) -> int:
             width = int(widths[start])
-            numbers = longest * cfg.n_heads * (8 * cfg.d_head + 4 * width) + 40 * width * cfg.d_model
+            numbers = (
+                longest * cfg.n_heads * (8 * cfg.d_head + 4 * width) + 40 * width * cfg.d_model
+            )
             most = min(batching.size or batching.tokens // width, BATCH * self.memory / 4 / numbers)
             return min(int(most), int((widths[start:] == width).sum()))
 

@@ -23,7 +23,9 @@ class KnockoutSummary(Summary):
     def ask(self) -> list[Answer]:
         result, metric = self.result, self.score.title.removeprefix("Change in ")
         first, *rest = self._routes(metric) or [""]
-        details = [f"With nothing blocked, the mean {metric} is {float(result.intact.mean()):z.2f}."]
+        details = [
+            f"With nothing blocked, the mean {metric} is {float(result.intact.mean()):z.2f}."
+        ]
         details.append(f"{count_passing(result)} {TEST}.")
         if not first:
             text = f"No knockout both lowers the {metric} and passes {TEST}."

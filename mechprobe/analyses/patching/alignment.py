@@ -1,19 +1,25 @@
 """Lining up each pair's tokens at each position, and counting the work. It needs no weights."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mechprobe.analyses.patching.pairs import Pairs
-from mechprobe.analyses.patching.recording import Text, needs_whole_passes, recorded_bytes
+from mechprobe.analyses.patching.recording import (
+    Recording,
+    Text,
+    needs_whole_passes,
+    recorded_bytes,
+)
 from mechprobe.analyses.patching.swaps import Swaps
 from mechprobe.analyses.study import Setup
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.positions import ALL, Positions, each_position, format_positions
 from mechprobe.locations.sites import STREAM
+from mechprobe.locations.windows import window_around, window_notes
 from mechprobe.prompts.positions import Located, locate
 
 Numbers = Int[Tensor, " number"]
@@ -27,16 +33,19 @@ class Alignment:
     A position is made of *stretches* of tokens: one, or with `together` several. `starts` and
     `sources` are their first tokens in the recipient and the donor, for each of the metric's runs.
     A stretch has a width of 0 in a pair that is left out of its position. One that ends with both
-    prompts goes on through the appended tokens, so that it covers those that are scored.
+    prompts goes on through the appended tokens, so that it covers those that are scored. A cell
+    is patched in each layer of its `window`, and `layers` are all that any cell patches.
     """
 
-    def __init__(self, pairs: Pairs, together: Together) -> None:
+    def __init__(self, pairs: Pairs, together: Together, window: int = 1) -> None:
         setup, metric = pairs.setup, pairs.metric
         self.setup, self.pairs, self.metric = setup, pairs, metric
         self.located, ranges = _located(setup, together)
         self.axes = setup.axes(self.located)
-        self.shape = tuple(len(axis.steps) for axis in self.axes)
-        self.size = math.prod(self.shape)
+        every = range(setup.cfg.n_layers)
+        around = [window_around(layer, window, len(every)) for layer in every]
+        self.window, self.layers = window, sorted({n for at in setup.layers for n in around[at]})
+        self._around = torch.tensor([[layer in own for layer in every] for own in around])
         widths = ranges.diff()[..., 0]
         self.equal_width: Bool[Tensor, "pair position"] = (
             widths[pairs.recipients] == widths[pairs.donors]
@@ -47,12 +56,8 @@ class Alignment:
                 f"{format_positions(setup.positions)}, so there is nothing to patch. Choose one "
                 "token, such as a span's :last or the prompt's last."
             )
-        donors, recipients = (
-            [side[pair] for pair in metric.rows.tolist()]
-            for side in (pairs.donors, pairs.recipients)
-        )
-        self.donors = list(map(Text, donors, metric.appended))
-        self.recipients = list(map(Text, recipients, metric.appended))
+        self.donors, self.recipients = pairs.texts(pairs.donors), pairs.texts(pairs.recipients)
+        donors, recipients = ([i for i, _ in side] for side in (self.donors, self.recipients))
         lengths, more = (
             torch.tensor(setup.prompts.lengths),
             torch.tensor([*map(len, metric.appended)]),
@@ -66,12 +71,22 @@ class Alignment:
         )
         ids = setup.prompts.input_ids
         self.common = torch.tensor(
-            [_common(ids[d], ids[r]) for d, r in zip(donors, recipients, strict=True)]
+            [common_tokens(ids[d], ids[r]) for d, r in zip(donors, recipients, strict=True)]
         )
         self.windows = torch.maximum(
             self.lengths - self.starts.amin((1, 2)), self.donor_lengths - self.sources.amin((1, 2))
         )
         self.whole = needs_whole_passes(setup.cfg, all(e.accepts_padding for e in setup.edits))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the map."""
+        return tuple(len(axis.steps) for axis in self.axes)
+
+    @property
+    def size(self) -> int:
+        """How many cells it has."""
+        return math.prod(self.shape)
 
     def runs(self, pairs: slice) -> slice:
         """The runs of these pairs."""
@@ -80,7 +95,10 @@ class Alignment:
 
     def unravel(self, cells: Numbers) -> tuple[Numbers, ...]:
         """Each cell's site and position by their places in the map, and its layer and part."""
-        site, layer, position, part = torch.unravel_index(cells, (*self.shape, 1)[:4])
+        outer = (*self.shape[:2], self.widths.shape[1])
+        site, layer, position, part = torch.unravel_index(
+            cells, (*outer, self.size // math.prod(outer))
+        )
         return site, torch.tensor(self.setup.layers)[layer], position, part
 
     def swaps(self, runs: Numbers, cells: Numbers, donors: Numbers) -> Swaps:
@@ -94,7 +112,7 @@ class Alignment:
         )
         run = runs[place]
         stretch = run, position[cell], piece
-        return Swaps(
+        swaps = Swaps(
             row=place * len(cells) + cell,
             pair=self.metric.rows[run],
             cell=cells[cell],
@@ -105,6 +123,19 @@ class Alignment:
             donor=donors[place],
             source=self.sources[stretch] + step - self.donor_lengths[run],
         )
+        entries, layers = self._around[swaps.layer].nonzero().T
+        return swaps.take(entries)._replace(layer=layers)
+
+    def donated(
+        self,
+        recording: Recording,
+        runs: Numbers,
+        donors: Numbers,
+        recipients: Numbers,
+        advance: Callable[[float], None],
+    ) -> Numbers:
+        """The recorded texts whose activations these runs are given. Here, those of the donors."""
+        return donors
 
     def differing(self) -> Bool[Tensor, " cell"]:
         """The cells at tokens that differ between the two prompts of some pair."""
@@ -130,6 +161,7 @@ class Alignment:
             starts = starts.maximum(common * alike)
         tokens = (changes * (lengths if self.whole else lengths - starts)).amax(2)
         site, layer, position, _ = self.unravel(cells)
+        layer = self._around.byte().argmax(1)[layer]
         after = torch.tensor([name == STREAM for name in self.setup.sites])[site]
         return tokens[:, position] * (
             1 - (layer + after) / self.setup.cfg.n_layers * (not self.whole)
@@ -154,18 +186,23 @@ class Alignment:
     def text_bytes(self) -> int:
         """At most what the recording of one text takes."""
         longest = int(max(self.lengths.max(), self.donor_lengths.max()))
-        sites, layers = self.setup.sites, self.shape[1]
+        sites, layers = self.setup.sites, len(self.layers)
         return recorded_bytes(self.setup.cfg, sites, layers, longest, int(self.windows.max()))
+
+    def left_out(self) -> tuple[str, list[str], Numbers]:
+        """The axis along which pairs are left out, with each step's name and count."""
+        return "position", self.located.tokens, (~self.equal_width).sum(0)
 
     def notes(self) -> list[str]:
         """What the reader must know of the pairs."""
-        left = zip(self.located.tokens, (~self.equal_width).sum(0).tolist(), strict=True)
+        _, names, numbers = self.left_out()
+        left = zip(names, numbers.tolist(), strict=True)
         counts = ", ".join(f'{count:,} at "{token}"' for token, count in left if count)
         note = (
             f"Of {len(self.pairs):,} pairs, some are left out where their prompts have different "
             f"numbers of tokens: {counts}."
         )
-        return [*self.pairs.notes, *([note] if counts else [])]
+        return [*self.pairs.notes, *window_notes(self.window), *([note] if counts else [])]
 
 
 def _located(
@@ -194,6 +231,7 @@ def _stretches(setup: Setup, positions: Positions) -> Int[Tensor, "example stret
     return torch.stack([0 * ends, ends], -1)  # Only the two prompts of a pair need be as long.
 
 
-def _common(one: Sequence[int], other: Sequence[int]) -> int:
+def common_tokens(one: Sequence[int], other: Sequence[int]) -> int:
+    """How many tokens both begin with."""
     unequal = (index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
     return next(unequal, min(len(one), len(other)))

@@ -10,6 +10,7 @@ import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from mechprobe.analyses.patching.matching import most_alike
+from mechprobe.analyses.patching.recording import Text
 from mechprobe.analyses.scoring import (
     MetricLike,
     check_answered,
@@ -62,6 +63,11 @@ class Pairs:
     def __len__(self) -> int:
         return len(self.donors)
 
+    def texts(self, side: Sequence[int]) -> list[Text]:
+        """What the donors or the recipients read, in each of the metric's runs."""
+        examples = [side[pair] for pair in self.metric.rows.tolist()]
+        return list(map(Text, examples, self.metric.appended))
+
 
 def as_pairs(given: Any) -> tuple[Pair, ...]:
     """The user's pairs in their normal form, with no repeats."""
@@ -84,14 +90,16 @@ def pair_up(
     max_pairs: int | None = None,
     mode: str = "denoising",
     seed: int = 0,
+    noised: bool = False,
 ) -> Pairs:
     """The pairs that are given, or those of the task's rows, or else those that can be found.
 
-    Denoising scores the donor's answer, and noising the recipient's.
+    Denoising scores the donor's answer, and noising the recipient's. With `noised`, each row is
+    paired with a copy of itself, which `with_noise` then makes.
     """
     task, answers, random = setup.task, setup.answers, generator(seed, "pairs")
     notes, warnings, size = list(answers.notes), list[str](), len(task)
-    in_rows, noising = bool(task.corrupted) and pairs is None, mode == "noising"
+    in_rows, noising = bool(task.corrupted or noised) and pairs is None, mode == "noising"
     if needs_answers(metric):
         check_answered(setup, range(size), answers.own)
     keys: Sequence[Hashable] = task.groups or range(size)
@@ -125,7 +133,7 @@ def pair_up(
     made = make_metric(metric, setup, scored, own, rivals, against)
     notes += opening_notes(made, "pairs")
     sign = -1 if noising and metric != "kl" else 1
-    setup = setup.of_task(task.with_corrupted_examples()) if in_rows else setup
+    setup = setup.of_task(task.with_corrupted_examples()) if in_rows and not noised else setup
     return Pairs(setup, donors, recipients, groups, made, sign, notes, warnings)
 
 

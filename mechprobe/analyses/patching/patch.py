@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import torch
 import xarray as xr
@@ -11,15 +11,25 @@ from mechprobe.analyses.analysis import Analysis, Cost, result_bytes
 from mechprobe.analyses.attention import with_patterns
 from mechprobe.analyses.patching.alignment import Alignment, Together
 from mechprobe.analyses.patching.attribution import Screened, screen, screening_tokens
+from mechprobe.analyses.patching.noise import DRAWS, with_noise
 from mechprobe.analyses.patching.pairs import MODES, Pair, as_pairs, pair_axis, pair_up
 from mechprobe.analyses.patching.patcher import BATCH, RECORDING, Patcher
 from mechprobe.analyses.patching.shares import distinguishes, pointwise_shares
+from mechprobe.analyses.patching.sources import SOURCE_SITES, SourceAlignment
 from mechprobe.analyses.scoring import MetricLike, change_in, check_metric
 from mechprobe.analyses.study import Edits, Setup, Study
 from mechprobe.arguments import as_indices, choose
 from mechprobe.engine.runtime import DEFAULT_MEMORY_GB
 from mechprobe.errors import MechprobeError
-from mechprobe.locations.positions import PositionsLike, as_positions, each_position
+from mechprobe.locations.positions import (
+    Positions,
+    PositionsLike,
+    as_positions,
+    each_position,
+    format_positions,
+)
+from mechprobe.locations.sites import site_axis
+from mechprobe.locations.windows import as_window
 from mechprobe.models.loading.load import ModelSource
 from mechprobe.stats.intervals import interval
 from mechprobe.tasks.task import Task
@@ -44,6 +54,10 @@ def patch(
     metric: MetricLike = None,
     mode: str = "denoising",
     together: bool | Mapping[str, PositionsLike] = False,
+    sources: PositionsLike = None,
+    window: int = 1,
+    noise: PositionsLike = None,
+    draws: int = DRAWS,
     max_pairs: int | None = None,
     edits: Edits = (),
     template: str | None = None,
@@ -81,8 +95,15 @@ def patch(
         together: Patch all the positions at once, as one. With `"all"`, that is every token.
             Or, in place of `positions`, several such sets by name:
             `{"names": ["first", "second"], "last": "last"}`.
+        sources: Spans, `"question"`, `"last"` or tokens' numbers. At each, the head sees the
+            donor's keys and values at that source alone. It adds the dimension `source`. The site
+            is `head_out`, or `attn_out` for all of a layer's heads at once.
+        window: Patch this many layers at once, centred on each of `layers`.
+        noise: A span, or any positions. In place of pairs, each prompt is the donor for itself
+            with noise on those tokens' embeddings, of 3 times their standard deviation.
+        draws: A score is the mean over this many draws of the noise.
         max_pairs: Take at most this many pairs, spread over the groups.
-        seed: Fixes any sample of pairs or cells, and the whole-map test.
+        seed: Fixes any sample of pairs or cells, the noise, and the whole-map test.
         memory_gb: The memory for recorded activations and for batches.
         progress: Show progress on standard error.
 
@@ -93,7 +114,7 @@ def patch(
 
     Raises:
         MechprobeError: An example has no answer, or a pair's answers are equal, or one starts the
-            other.
+            other; or a source comes after the positions.
 
     Example:
         mp.patch(model, task, "attn_out", positions="last", max_pairs=12).share
@@ -109,6 +130,10 @@ def patch(
         metric=metric,
         mode=mode,
         together=cast(Together, together),
+        sources=sources,
+        window=window,
+        noise=noise,
+        draws=draws,
         max_pairs=max_pairs,
         seed=seed,
     )
@@ -124,6 +149,10 @@ class Patch(Analysis):
     metric: MetricLike = None
     mode: str = "denoising"
     together: Together = False
+    sources: Any = None
+    window: int = 1
+    noise: Any = None
+    draws: int = DRAWS
     max_pairs: int | None = None
 
     def __post_init__(self) -> None:
@@ -131,6 +160,7 @@ class Patch(Analysis):
         choose("method", self.method, METHODS)
         choose("mode", self.mode, MODES)
         check_metric(self.metric)
+        self._take_routes()
         if isinstance(self.together, Mapping):
             self._take_sets(self.together)
         else:
@@ -148,6 +178,28 @@ class Patch(Analysis):
                     "Leave them out of the task first, or let the pairs be made from its groups."
                 )
 
+    def _take_routes(self) -> None:
+        (draws,) = as_indices("draws", [self.draws])
+        sources, noise = as_positions(self.sources, "sources"), as_positions(self.noise, "noise")
+        sites = self.sites or (SOURCE_SITES[:1] if sources else None)
+        window = as_window(self.window)
+        vars(self).update(sites=sites, sources=sources, window=window, noise=noise, draws=draws)
+        if draws < 1:
+            raise MechprobeError(f"draws can't be {draws}. Give 1 or more.")
+        if draws != DRAWS and not noise:
+            raise MechprobeError("draws counts the draws of the noise. Give noise too.")
+        if noise and self.pairs is not None:
+            raise MechprobeError("With noise, each prompt is paired with itself. Leave pairs out.")
+        if sources and (len(sites) > 1 or sites[0] not in SOURCE_SITES or window > 1):
+            raise MechprobeError(
+                "sources are what one layer's attention reads. Choose head_out or attn_out as the "
+                "site, with no window."
+            )
+        if window > 1 and sites and (part := site_axis(sites[0])):
+            raise MechprobeError(
+                f"A {part} is in one layer, so {sites[0]} takes no window. Choose attn_out or mlp_out."
+            )
+
     def _take_sets(self, given: Mapping[str, PositionsLike]) -> None:
         sets = {str(name): as_positions(positions) for name, positions in given.items()}
         if not sets or None in sets.values():
@@ -157,17 +209,30 @@ class Patch(Analysis):
             raise MechprobeError("The sets of together name the positions. Leave positions out.")
         vars(self).update(together=sets, positions=every)
 
+    def positions_used(self) -> list[Positions]:
+        return [self.positions, self.sources, self.noise]
+
+    @property
+    def screens(self) -> bool:
+        """Under noise or in a window, every cell changes too much for a gradient to estimate."""
+        return self.method == "screened" and self.window == 1 and not self.noise
+
     def align(self, setup: Setup) -> Alignment:
         """The pairs and their tokens."""
-        pairs = pair_up(setup, self.metric, self.pairs, self.max_pairs, self.mode, self.seed)
-        return Alignment(pairs, self.together)
+        metric, seed, noised = self.metric, self.seed, bool(self.noise)
+        pairs = pair_up(setup, metric, self.pairs, self.max_pairs, self.mode, seed, noised)
+        if noised:
+            pairs = with_noise(pairs, metric, self.noise, self.draws, seed)
+        if self.sources:
+            return SourceAlignment(pairs, self.together, self.sources)
+        return Alignment(pairs, self.together, self.window)
 
     def check(self, setup: Setup) -> None:
         self.align(setup)
 
     def cost(self, setup: Setup) -> Cost:
         aligned, everything = self.align(setup), slice(None)
-        exact = self.method == "exact"
+        exact = not self.screens
         tokens = (
             aligned.total_tokens(torch.arange(aligned.size)) if exact else screening_tokens(aligned)
         )
@@ -188,7 +253,7 @@ class Patch(Analysis):
     def measure(self, study: Study) -> tuple[Patcher, Screened]:
         """A patcher with every cell's scores."""
         patcher = Patcher(self.align(study))
-        if self.method == "screened":
+        if self.screens:
             return patcher, screen(patcher, self.seed)
         patcher.measure(torch.arange(patcher.aligned.size))
         return patcher, Screened(torch.ones(patcher.aligned.size, dtype=torch.bool))
@@ -201,7 +266,7 @@ class Patch(Analysis):
         )
         values = dict(zip(("share", "share_low", "share_high"), shares, strict=True))
         values["measured"] = screened.measured
-        about = patcher.study.at_positions(aligned.located) | {
+        about = patcher.study.under(study.edits).at_positions(aligned.located) | {
             "prompt": "".join(patcher.study.prompts.pieces[pairs.recipients[0]]),
             "warnings": pairs.warnings,
             "method": self.method,
@@ -210,6 +275,8 @@ class Patch(Analysis):
             "distinguishes": int(distinguishes(patcher.total, pairs)),
             "notes": aligned.notes(),
         }
+        about |= {"window": self.window} if self.window > 1 else {}
+        about |= {"noise": format_positions(self.noise), "draws": self.draws} if self.noise else {}
         if self.method == "screened":
             about["notes"].append(screened.note())
             about |= {"screening_error": screened.error, "screening_sample": screened.sample}
@@ -223,7 +290,8 @@ class Patch(Analysis):
             values={name: column.reshape(aligned.shape) for name, column in values.items()},
             **about,
         )
+        axis, _, left_out = aligned.left_out()
         return result.assign(
             total=("pair", patcher.total.double().numpy()),
-            pairs_left_out=("position", (~aligned.equal_width).sum(0).numpy()),
+            pairs_left_out=(axis, left_out.numpy()),
         )

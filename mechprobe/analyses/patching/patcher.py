@@ -127,7 +127,7 @@ class Patcher:
         """Call `work` on a few pairs at a time, with their runs."""
         aligned, everything = self.aligned, slice(0, len(self.total))
         room = max(2, int(RECORDING * self._memory / aligned.text_bytes))
-        widest = aligned.widths.sum(2).max()
+        widest = aligned.widths.sum(2).max().clamp(min=1) * aligned.window
         at_once = max(1, _SWAPS_AT_ONCE // (len(cells) * int(widest)))
         if not (self._latest and self._latest.pairs == everything):
             tokens += aligned.recorded_tokens(everything)
@@ -160,7 +160,7 @@ class Patcher:
         metric, runs = self.metric, torch.arange(len(aligned.lengths))[aligned.runs(pairs)]
         window, memory = int(aligned.windows[runs].max()), RECORDING * self._memory
         recording = Recording(
-            study.executor, texts, study.sites, study.layers, window, memory, advance
+            study.executor, texts, study.sites, aligned.layers, window, memory, advance
         )
         numbers = {text: number for number, text in enumerate(texts)}
         donors, recipients = (
@@ -173,6 +173,7 @@ class Patcher:
             scores[runs] = metric(self._unembedding, final[side], recording.batch(side, 1), runs)
         total = metric.change(before[runs], (after - before)[runs], runs)
         self.total[pairs] = self._finite(torch.arange(pairs.start, pairs.stop), total)
+        donors[runs] = aligned.donated(recording, runs, donors[runs], recipients[runs], advance)
         self._latest = _Recorded(pairs, recording, donors, recipients, before)
         return self._latest
 

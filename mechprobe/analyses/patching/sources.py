@@ -76,14 +76,23 @@ class SourceAlignment(Alignment):
         return swaps._replace(donor=swaps.donor + self.unravel(swaps.cell)[2] % len(self.names))
 
     def donated(
-        self, recording: Recording, runs: Numbers, texts: tuple[Numbers, Numbers], advance: Callable
+        self,
+        recording: Recording,
+        runs: Numbers,
+        donors: Numbers,
+        recipients: Numbers,
+        advance: Callable[[float], None],
     ) -> Numbers:
-        """Add a text to the recording for each run and source. Gives each run's first."""
-        donors, recipients = (side.repeat_interleave(len(self.names)) for side in texts)
-        added = recording.copy_texts(recipients).view(len(runs), -1)
-        for run, donor, own in zip(runs.tolist(), donors[:: len(self.names)], added, strict=True):
-            for at, change in self._changes(recording, run, donor, own[0]).items():
-                recording.values[at][own, -change.shape[1] :] += change
+        """Add a changed copy of each recipient for each source. Gives each run's first copy."""
+        copied, (site,) = recipients.repeat_interleave(len(self.names)), recording.sites
+        added = len(recording.lengths) + torch.arange(len(copied)).view(len(runs), -1)
+        every = torch.cat([torch.arange(len(recording.lengths)), copied])
+        recording.lengths = recording.lengths[every]
+        for layer in self.layers:
+            recording.values[site, layer] = recording.values[site, layer][every]
+        for run, donor, own, copies in zip(runs.tolist(), donors, recipients, added, strict=True):
+            for at, change in self._changes(recording, run, donor, own).items():
+                recording.values[at][copies, -change.shape[1] :] += change
             advance(self._mixing_tokens(run))
         return added[:, 0]
 

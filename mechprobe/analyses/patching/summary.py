@@ -12,7 +12,7 @@ from mechprobe.results.reading import Column, cell_axes, columns, passing, score
 from mechprobe.summaries.figures import Charts, Maps
 from mechprobe.summaries.phrases import TEST, along, count_passing, estimate, layers_of, steps_of
 from mechprobe.summaries.summary import NOT_SHOWN, UNCLEAR, USED, YES, Answer, Summary
-from mechprobe.text import joined, plural
+from mechprobe.text import joined, plural, visible
 
 _MOST_NAMED = 3
 
@@ -56,7 +56,10 @@ class PatchSummary(Summary):
         return self.used, means
 
     def method(self) -> str:
-        return "patching"
+        noise, window = (self.result.attrs.get(name) for name in ("noise", "window"))
+        name = f"causal tracing, with noise on {visible(noise)}" if noise else "patching"
+        name += " by source" * ("source" in self.result.dims)
+        return f"{name}, in windows of {window} layers" if window else name
 
     @property
     def caveat(self) -> str:
@@ -106,6 +109,7 @@ class PatchSummary(Summary):
         named: list[str] = []
         for cell in cells:
             place = f" at {cell.words['position']}" if several else ""
+            place += f" from the {cell.words['source']}" if "source" in cell.where else ""
             share = f"{'' if named else 'a share of '}{self.result.share.sel(cell.where):z.0%}"
             named.append(f"{cell.component}{place} ({share})")
         return joined(named)
