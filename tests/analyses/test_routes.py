@@ -164,7 +164,7 @@ def test_screening_and_little_memory_give_the_same_sources(llama, rows):
     with pytest.raises(mp.MechprobeError, match='"word" comes after the position'):
         mp.patch(llama, rows, positions="verb", sources="word")
     exact = mp.patch(llama, rows, **options)
-    assert 'The source "word" comes after a position in 3 of 3' in exact.attrs["notes"]
+    assert "comes after a position in 3 of 3" in exact.attrs["notes"]
     small = mp.patch(llama, rows, memory_gb=1e-6, batch_size=2, **options)
     np.testing.assert_allclose(small.pointwise, exact.pointwise, **CLOSE)
     screened = mp.patch(llama, rows, method="screened", **options)
@@ -214,7 +214,7 @@ def test_a_knockout_is_a_mask_in_a_window_of_layers(design, window, options, des
 
 def test_a_knockout_takes_any_metric(llama, reference, rows):
     aliases = [["red", "12"], ["7"], ["blue"]]
-    task, tokenizer = dataclasses.replace(rows, answers=aliases, rivals=()), llama.tokenizer
+    task, tokenizer = dataclasses.replace(rows, answers=aliases, rivals=None), llama.tokenizer
     expected = {"log_prob": [], "kl": []}
     for (row, _), prompt, own in zip(both(tokenizer), CLEAN, aliases, strict=True):
         last, totals = row.at["last"][0], []

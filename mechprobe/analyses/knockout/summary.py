@@ -71,7 +71,8 @@ class KnockoutSummary(Summary):
             if (own := harms & (result.position == position) & (result.source == source)).any():
                 found.append((ranked(result, 1, among=own)[0], layers_of(own)))
         return [
-            f"Blocking attention from {cell.words['position']} to the {cell.words['source']} lowers "
-            f"the {metric} at {layers}, and most at {cell.words['layer']}: {estimate(result, cell)}."
+            f"Blocking attention from {cell.words['position']} to the {cell.words['source']} "
+            f"lowers the {metric} at {layers}, and most at {cell.words['layer']}: "
+            f"{estimate(result, cell)}."
             for cell, layers in sorted(found, key=lambda each: each[0].value)
         ]

@@ -197,7 +197,8 @@ class Patch(Analysis):
             )
         if window > 1 and sites and (part := site_axis(sites[0])):
             raise MechprobeError(
-                f"A {part} is in one layer, so {sites[0]} takes no window. Choose attn_out or mlp_out."
+                f"A {part} is in one layer, so {sites[0]} takes no window. "
+                "Choose attn_out or mlp_out."
             )
 
     def _take_sets(self, given: Mapping[str, PositionsLike]) -> None:

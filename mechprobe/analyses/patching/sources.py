@@ -44,7 +44,7 @@ class SourceAlignment(Alignment):
         if not self._equal.any():
             raise MechprobeError(
                 f'Task "{prompts.task.name}": in no pair do both prompts have as many tokens at '
-                f"the sources {format_positions(sources)}. Choose one token, such as a span's :last."
+                f"the sources {format_positions(sources)}. Choose one token: a span's :last."
             )
         self.axes = [*self.axes[:3], Axis("source", self.names), *self.axes[3:]]
         self.equal_width = self._equal.repeat(1, at.shape[1])
