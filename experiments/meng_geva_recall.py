@@ -27,9 +27,9 @@ def main(
     task = task.select(sorted(random.Random(0).sample(range(len(task)), min(facts, len(task)))))
     # The relation is the words between the subject and the prompt's last word.
     subjects = task.locate("subject")
-    between = [p[s.stop :].rpartition(" ")[0] for p, s in zip(task.prompts, subjects, strict=True)]
+    between = [(s.stop + 1, p.rfind(" ")) for p, s in zip(task.prompts, subjects, strict=True)]
     task = task.with_spans({"subject": subjects, "relation": between}, drop_unmatched=True)
-    task = task.select(mp.accuracy(model, task, max_new_tokens=1).replies.correct.tolist())
+    task = task.select(mp.accuracy(model, task, max_new_tokens=1).replies.follows.eq(1).tolist())
 
     tracing = {"noise": "subject", "draws": draws, "positions": ["subject:last", "last"]}
     analyses = [
