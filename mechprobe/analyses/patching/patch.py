@@ -267,7 +267,8 @@ class Patch(Analysis):
         )
         values = dict(zip(("share", "share_low", "share_high"), shares, strict=True))
         values["measured"] = screened.measured
-        about = patcher.study.under(study.edits).at_positions(aligned.located) | {
+        edited = patcher.study.under(study.edits)  # Noise is no edit of the user's.
+        about: dict[str, Any] = edited.at_positions(aligned.located) | {
             "prompt": "".join(patcher.study.prompts.pieces[pairs.recipients[0]]),
             "warnings": pairs.warnings,
             "method": self.method,
