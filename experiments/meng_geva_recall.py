@@ -4,7 +4,7 @@ import random
 from pathlib import Path
 
 import pandas as pd
-from scripts import rows, run, save, swept
+from scripts import rows, run, save
 from summary import tiled
 
 import mechprobe as mp
@@ -16,11 +16,11 @@ def main(
     known: Path,
     /,
     model: str = "gpt2-medium",
-    facts: int = 100,
-    draws: int = 1,
+    facts: int = 1209,
+    layers: str | None = None,
+    draws: int = 10,
     window: int = 5,
     out: Path = Path("figures"),
-    runs: Path = Path("runs/figures"),
 ) -> None:
     """Trace and knock out those of a sample of facts that the model completes rightly."""
     (task,) = mp.read_tasks(known, prompt="prompt", spans=["subject"], answer="attribute", bos=True)
@@ -29,15 +29,16 @@ def main(
     subjects = task.locate("subject")
     between = [(s.stop + 1, p.rfind(" ")) for p, s in zip(task.prompts, subjects, strict=True)]
     task = task.with_spans({"subject": subjects, "relation": between}, drop_unmatched=True)
-    task = task.select(mp.accuracy(model, task, max_new_tokens=1).replies.follows.eq(1).tolist())
+    loaded = mp.load_model(model)
+    task = task.select(mp.accuracy(loaded, task, max_new_tokens=1).replies.follows.eq(1).tolist())
 
     tracing = {"noise": "subject", "draws": draws, "positions": ["subject:last", "last"]}
     analyses = [
-        mp.Patch("resid_post", **tracing),
-        mp.Patch(["mlp_out", "attn_out"], window=window, **tracing),
+        mp.Patch("resid_post", layers, **tracing),
+        mp.Patch(["mlp_out", "attn_out"], layers, window=window, **tracing),
         mp.KnockoutMap(sources=["subject", "relation", "last"], window=window),
     ]
-    results = [swept(model, [task], runs / "recall", analysis=each)[0] for each in analyses]
+    results = [analysis(loaded, task, progress=True) for analysis in analyses]
     stream, parts, blocked = map(mp.plot.curves, results)
     caption = f"{len(task)} facts of known_1000.json that {model} completes rightly."
     figure = tiled([[parts], [stream, blocked]], "Recalling a fact", caption)
