@@ -8,10 +8,11 @@ from .analyses.behaviour.steering import DoseResponse, dose_response
 from .analyses.capture import activations_of, capture
 from .analyses.comparing.compare import compare
 from .analyses.erasure.erasure import Erasure, erasure
+from .analyses.knockout.knockout import KnockoutMap, knockout
 from .analyses.lens.lens import Lens, lens
 from .analyses.patching.patch import Patch, patch
 from .analyses.probing.probe import Probe, probe
-from .analyses.summaries import summary_of
+from .analyses.summaries import hardest, summary_of
 from .analyses.transfer.fit import fit_probes
 from .analyses.transfer.frozen import load_probes
 from .analyses.transfer.matrices import (
@@ -27,6 +28,7 @@ from .edits.edit import Edit, PositionalEdit
 from .edits.erase import Erase
 from .edits.gap import Gap
 from .edits.hook import Hook
+from .edits.knockout import Knockout
 from .edits.selection import Selection, only_at
 from .edits.skip import Skip
 from .edits.steer import Steer
@@ -37,7 +39,6 @@ from .models.loading.load import load_model
 from .probes.estimate import v_information
 from .reports.build import report
 from .results.activations import load_activations
-from .results.cells import hardest
 from .results.measures import Measure
 from .results.schema import Axis
 from .results.store import load_result, save_result

@@ -62,7 +62,7 @@ class Scope(Cells):
         check_is_task(task)
         if not self.drop_unmatched:
             return task
-        used = [*self.positions_used(), *(edit.positions for edit in edits)]
+        used = [*self.positions_used(), *(at for edit in edits for at in edit.positions_used())]
         return task.without_unmatched(span for each in used for span in spans_in(each))
 
 
@@ -158,7 +158,7 @@ class Setup:
     def inputs(self) -> dict[str, Any]:
         """All that activations depend on, but for the model."""
         # The ids stand for the template, the chat template and the tokenizer together.
-        prompts = json.dumps([self.prompts.input_ids, self.prompts.roles])
+        prompts = json.dumps([self.prompts.input_ids, self.prompts.roles, self.prompts.spans])
         return {
             "task": self.task.digest(),
             "prompts": hashlib.sha256(prompts.encode()).hexdigest(),
