@@ -8,7 +8,9 @@ from scripts import rows, run, save
 import mechprobe as mp
 
 
-def main(table: Path, model: str = "gpt2", pairs: int = 100, out: Path = Path("figures")) -> None:
+def main(
+    table: Path, /, model: str = "gpt2", pairs: int = 100, out: Path = Path("figures")
+) -> None:
     """Patch each head at the last token, under their metric. `table` is their greater_than.csv."""
     loaded = mp.load_model(model)
     (task,) = mp.read_tasks(table, prompt="clean", corrupted="corrupted", bos=True)

@@ -134,3 +134,20 @@ def test_world_map(script, llama, llama_folder):
     (task,) = mp.read_tasks("places.csv", prompt="name", target=["latitude", "longitude"])
     expected = mp.probe(llama, task, sites="resid_post").r2
     assert table.r2.to_numpy() == pytest.approx(expected.values.ravel(), abs=1e-3)
+
+
+def test_greater_than(script, gpt2):
+    prompt = "The war lasted from the year 17{:02} to the year 17"
+    years = [32, 61]
+    rows = [(prompt.format(year), prompt.format(1), year) for year in years]
+    pd.DataFrame(rows, columns=["clean", "corrupted", "label"]).to_csv("years.csv", index=False)
+    table = script("hanna_greater_than", Path("years.csv")).set_index(["layer", "head"])
+    task = mp.ProbeTask(
+        prompts=[row[0] for row in rows],
+        corrupted=[row[1] for row in rows],
+        answers=[[str(n) for n in range(year + 1, 100)] for year in years],
+        rivals=[[f"{n:02}" for n in range(year + 1)] for year in years],
+        bos=True,
+    )
+    built_in = mp.patch(gpt2, task, "head_out", 9, "last", metric="prob_diff")
+    np.testing.assert_allclose(table.loc[9, "mean"], built_in.share.squeeze(), atol=1e-3)

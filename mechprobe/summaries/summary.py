@@ -243,5 +243,8 @@ class Summary:
             lines += ["", "Terms:", *(f"  {term}: {meaning}" for term, meaning in terms.items())]
         return lines
 
+    def __str__(self) -> str:
+        return "\n".join(self.lines())
+
     def _axis_nouns(self) -> list[str]:
         return [axis_title(self.result, axis).lower() for axis in cell_axes(self.result)]
