@@ -16,9 +16,17 @@ from mechprobe.edits.selection import Selection
 from mechprobe.engine.executor import Executor
 from mechprobe.engine.metrics import LogProb, evaluate
 from mechprobe.engine.runtime import Runtime
+from mechprobe.errors import MechprobeError
 from mechprobe.locations.cells import Cells
-from mechprobe.locations.positions import Positions, format_positions, spans_in
+from mechprobe.locations.positions import (
+    TWINS_DIFFER,
+    Positions,
+    each_position,
+    format_positions,
+    spans_in,
+)
 from mechprobe.locations.sites import site_axis, site_shape
+from mechprobe.locations.spans import Span
 from mechprobe.models.devices import dtype_name
 from mechprobe.models.model import Model
 from mechprobe.prompts.answers import Answers, Ids, encode_answers
@@ -34,6 +42,7 @@ _EXCERPT_LENGTH = 160
 
 _Value = TypeVar("_Value")
 Edits = Edit | Iterable[Edit]
+Twins = Callable[["Setup"], list[Span] | None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +62,11 @@ class Scope(Cells):
         """Whether it scores what follows the prompt. A chat's reasoning is then turned off."""
         return False
 
+    @property
+    def twins(self) -> "Twins | None":
+        """If it patches twins, what finds the place where they differ."""
+        return None
+
     def positions_used(self) -> list[Positions]:
         """All that must be found in each prompt."""
         return [self.positions]
@@ -63,7 +77,8 @@ class Scope(Cells):
         if not self.drop_unmatched:
             return task
         used = [*self.positions_used(), *(edit.positions for edit in edits)]
-        return task.without_unmatched(span for each in used for span in spans_in(each))
+        spans = (span for each in used for span in spans_in(each))
+        return task.without_unmatched(span for span in spans if span != TWINS_DIFFER)
 
 
 class Setup:
@@ -74,8 +89,7 @@ class Setup:
         self.sites, self.layers = scope.of_model(cfg)
         self.edits = as_edits(edits, cfg)
         self.task = scope.matched(task, self.edits)
-        self.prompts = self._encode(self.task)
-        self.positions = scope.positions or default_positions(self.prompts)
+        self.prompts = self.encode(self.task)
         self._check_edits()
 
     def under(self, edits: Sequence[Edit]) -> Self:
@@ -87,10 +101,12 @@ class Setup:
 
     def of_task(self, task: Task) -> Self:
         """Another task, at the same cells and under the same edits."""
+        if TWINS_DIFFER in spans_in(self.positions):  # These are found in this task, and kept.
+            _ = self._twins_differ
         other = copy.copy(self)
         for name in ("located", "groups", "answers", "executor"):
             vars(other).pop(name, None)
-        other.task, other.prompts = task, self._encode(task)
+        other.task, other.prompts = task, self.encode(task)
         other._check_edits()
         return other
 
@@ -104,9 +120,36 @@ class Setup:
         return encode_answers(self.prompts, self.tokenizer, self.cfg, None, given)
 
     @cached_property
+    def positions(self) -> Positions:
+        """Those asked for, or the usual ones: after the twins' difference, if they leave it out."""
+        usual = self.scope.positions or default_positions(self.prompts)
+        if self.scope.positions or not self._twins_differ:
+            return usual
+        mapped = self.locate(usual).ranges[..., 0].tolist()
+        both = zip(self._twins_differ, mapped, strict=False)
+        covered = all(set(range(*span)) <= set(tokens) for span, tokens in both)
+        return usual if covered else (TWINS_DIFFER, *each_position(usual))
+
+    @cached_property
     def located(self) -> Located:
         """The positions' tokens."""
-        return locate(self.prompts, self.positions)
+        return self.locate(self.positions)
+
+    def locate(self, positions: Positions) -> Located:
+        """Any positions' tokens."""
+        if TWINS_DIFFER not in spans_in(positions):
+            return locate(self.prompts, positions)
+        if not self._twins_differ:
+            raise MechprobeError(
+                f'positions can\'t be {TWINS_DIFFER} in task "{self.task.name}": it needs twins '
+                "that are patched. Use patch or --patch, on a task with groups, or name a span."
+            )
+        spans = {**self.prompts.spans, TWINS_DIFFER: [*self._twins_differ[: len(self.task)]]}
+        return locate(replace(self.prompts, spans=spans), positions)
+
+    @cached_property
+    def _twins_differ(self) -> list[Span] | None:
+        return self.scope.twins(self) if self.scope.twins else None
 
     @cached_property
     def groups(self) -> list[str] | None:
@@ -166,7 +209,8 @@ class Setup:
             "edits": [edit.describe() for edit in self.edits],
         }
 
-    def _encode(self, task: Task) -> Prompts:
+    def encode(self, task: Task) -> Prompts:
+        """Any task's prompts, written as its own are."""
         template, next_token = self.scope.template, self.scope.reads_next_token
         return encode(task, self.tokenizer, self.cfg, template, next_token=next_token)
 

@@ -19,6 +19,8 @@ Positions = str | tuple[Position, ...] | None
 PositionsLike = Position | Iterable[Position] | None
 
 LAST, ALL = "last", "all"
+# A span that patching finds for itself, between the start and the end that twins share.
+TWINS_DIFFER = "twins_differ"
 
 _NUMBERS = re.compile(r"\d+(\s*-\s*\d+)?")
 

@@ -13,6 +13,7 @@ from mechprobe.errors import MechprobeError
 from mechprobe.locations.positions import (
     ALL,
     LAST,
+    TWINS_DIFFER,
     Position,
     Positions,
     Role,
@@ -76,7 +77,7 @@ def locate(prompts: Prompts, positions: Positions, *, editing: bool = False) -> 
             columns.setdefault(column.token if column.number is None else column.number, column)
     # Named positions are numbered after the tokens, so that a token has the same number in any map.
     free = max((key + shift + 1 for key in columns if isinstance(key, int)), default=0)
-    named = [key for key in columns if isinstance(key, str)]
+    named = sorted((key for key in columns if isinstance(key, str)), key=TWINS_DIFFER.__eq__)
     numbers = [key + shift if isinstance(key, int) else free + named.index(key) for key in columns]
     ends = [Span(length - 1, length) for length in prompts.lengths]
     # Of several positions at the last token, the one that is named "last" is preferred.
@@ -97,7 +98,7 @@ def locate(prompts: Prompts, positions: Positions, *, editing: bool = False) -> 
 def span_tokens(prompts: Prompts, name: str) -> list[Span]:
     """A span's tokens in every example, or an error that names those that lack it."""
     task = prompts.task
-    if not task.has_text:
+    if not task.has_text and name not in prompts.spans:
         raise MechprobeError(
             f"positions can't be {name!r}: a task of token ids has no spans. "
             "Choose from question, last, all, or the tokens' numbers."

@@ -12,6 +12,7 @@ import xarray as xr
 
 from mechprobe.arguments import choose, format_indices
 from mechprobe.errors import MechprobeError
+from mechprobe.locations.positions import TWINS_DIFFER
 from mechprobe.locations.sites import site_axis
 from mechprobe.results.reading import (
     axis_title,
@@ -87,6 +88,8 @@ def position_title(token: str, role: str, number: int) -> str:
         return f'token "{visible(token).strip()}" (position {number})'
     if token == "all":
         return "all tokens together"
+    if token == TWINS_DIFFER:
+        return "the place where the twins differ"
     span, _, end = visible(token).rpartition(":")
     if span and end in ("first", "last"):
         return f'the {end} token of "{span}"'
@@ -104,11 +107,9 @@ def position_groups(result: xr.Dataset) -> dict[str, list[int]]:
     """The positions that tables and curves show: the last token, each named one and each role."""
     last, roles = last_index(result), result.role.values.tolist()
     groups = {} if last is None else {"last": [last]}
-    tokens = [index for index, role in enumerate(roles) if role not in NAMED_ROLES]
-    if tokens != [last]:  # One token can't speak for its role.
-        for role in ("entity", "other", "cue", "template"):
-            if role in roles:
-                groups[role] = [index for index, own in enumerate(roles) if own == role]
+    for role in ("entity", "other", "cue", "template"):
+        if others := [index for index, own in enumerate(roles) if own == role and index != last]:
+            groups[role] = others
     for index, (token, role) in enumerate(zip(result.token.values.tolist(), roles, strict=True)):
         if role in NAMED_ROLES and (role, index) != ("last", last):
             groups[f"{token} (span)" if token in groups else token] = [index]

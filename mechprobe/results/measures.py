@@ -1,7 +1,7 @@
 """`Measure`: a quantity that a result holds for each cell, with all that is needed to show it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,7 @@ BITS = Measure("bits", "bits", "V-information", least=0.25, decimals=2)
 SHARE = Measure(
     "share", "", "Share of the whole swap's effect", True, least=0.2, percent=True, subtracts=True
 )
+LABEL_SHARE = replace(SHARE, name="label_share", title="Share of the label's own direction")
 OUTCOME = Measure(
     "outcome",
     "",
@@ -82,6 +83,18 @@ VERDICT = Measure(
         "neither": ["neither", _NOTHING],
     },
 )
+WHY_UNCLEAR = Measure(
+    "why_unclear",
+    "",
+    "Why the verdict is unclear",
+    categories={
+        "direction": ["the cell is used, but maybe not for the label", "#d55e00"],
+        "cancel": ["the pairs' effects cancel", "#cc79a7"],
+        "rare": ["a few pairs' effects are large", "#009e73"],
+        "few_groups": ["the groups are too few", "#9fd3f0"],
+        "uncertain": ["the share is uncertain", "#a8a8a8"],
+    },
+)
 
 # What a variable of this name is, in a result that doesn't declare it.
 STANDARD = {
@@ -91,6 +104,7 @@ STANDARD = {
         SHARE,
         OUTCOME,
         VERDICT,
+        WHY_UNCLEAR,
         Measure("accuracy", "", "Accuracy", maximum=1, percent=True, subtracts=True),
         Measure("auroc", "", "AUROC", True, centre=0.5, least=0.5, subtracts=True),
         Measure("r2", "", "R²", maximum=1, subtracts=True),

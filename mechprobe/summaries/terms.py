@@ -43,7 +43,12 @@ _TERMS = {
     ),
     "held only": (
         r"held.only",
-        f"a probe reads the cell, and its share is shown to lie within {USED_SHARE:.0%} of zero",
+        "a probe reads the cell, and swapping it, or the label's own direction in it, is shown to "
+        f"do little in every pair: under {USED_SHARE:.0%} on average",
+    ),
+    "label's own direction": (
+        "own direction",
+        "the subspace in which the labels' mean activations differ, fitted on other groups",
     ),
     "direct contribution": (
         "direct contribution",

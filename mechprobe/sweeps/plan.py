@@ -105,6 +105,7 @@ def _join_families(jobs: Sequence[Job], heads: Sequence[int], memory_gb: float) 
 def _scope(analysis: Analysis) -> str:
     """Analyses with one scope have the same examples, prompts and cells, and so share a job."""
     scope = [getattr(analysis, field.name) for field in dataclasses.fields(Scope)]
+    scope.append(analysis.twins)
     return repr([scope, analysis.drop_unmatched and list(filter(None, analysis.positions_used()))])
 
 

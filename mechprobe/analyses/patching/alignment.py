@@ -1,7 +1,7 @@
 """Lining up each pair's tokens at each position, and counting the work. It needs no weights."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -9,12 +9,20 @@ from torch import Tensor
 
 from mechprobe.analyses.patching.pairs import Pairs
 from mechprobe.analyses.patching.recording import Text, needs_whole_passes, recorded_bytes
+from mechprobe.analyses.patching.slots import Slots, rescale
 from mechprobe.analyses.patching.swaps import Swaps
+from mechprobe.analyses.patching.twins import common_start
 from mechprobe.analyses.study import Setup
 from mechprobe.errors import MechprobeError
-from mechprobe.locations.positions import ALL, Positions, each_position, format_positions
+from mechprobe.locations.positions import (
+    ALL,
+    TWINS_DIFFER,
+    Positions,
+    each_position,
+    format_positions,
+)
 from mechprobe.locations.sites import STREAM
-from mechprobe.prompts.positions import Located, locate
+from mechprobe.prompts.positions import Located
 
 Numbers = Int[Tensor, " number"]
 # Whether all positions are patched as one; or several such sets, by name.
@@ -27,20 +35,22 @@ class Alignment:
     A position is made of *stretches* of tokens: one, or with `together` several. `starts` and
     `sources` are their first tokens in the recipient and the donor, for each of the metric's runs.
     A stretch has a width of 0 in a pair that is left out of its position. One that ends with both
-    prompts goes on through the appended tokens, so that it covers those that are scored.
+    prompts goes on through the appended tokens, so that it covers those that are scored. No
+    pair is left out where twins differ: the donor's tokens are stretched over the recipient's.
     """
 
     def __init__(self, pairs: Pairs, together: Together) -> None:
         setup, metric = pairs.setup, pairs.metric
         self.setup, self.pairs, self.metric = setup, pairs, metric
         self.located, ranges = _located(setup, together)
+        self.together, self.slots = bool(together), Slots(ranges)
         self.axes = setup.axes(self.located)
         self.shape = tuple(len(axis.steps) for axis in self.axes)
         self.size = math.prod(self.shape)
         widths = ranges.diff()[..., 0]
         self.equal_width: Bool[Tensor, "pair position"] = (
             widths[pairs.recipients] == widths[pairs.donors]
-        ).all(2)
+        ).all(2) | torch.tensor([token == TWINS_DIFFER for token in self.located.tokens])
         if not self.equal_width.any():
             raise MechprobeError(
                 f'Task "{setup.task.name}": in no pair do both prompts have as many tokens at '
@@ -59,6 +69,7 @@ class Alignment:
         )
         self.lengths, self.donor_lengths = lengths[recipients] + more, lengths[donors] + more
         self.starts, self.sources = ranges[recipients][..., 0], ranges[donors][..., 0]
+        self._in_prompts = torch.stack([widths[recipients], widths[donors]], -1)
         at_end = ranges[..., 1] == lengths[:, None, None]
         widths = widths[recipients] + (at_end[recipients] & at_end[donors]) * more[:, None, None]
         self.widths: Int[Tensor, "run position stretch"] = (
@@ -66,7 +77,7 @@ class Alignment:
         )
         ids = setup.prompts.input_ids
         self.common = torch.tensor(
-            [_common(ids[d], ids[r]) for d, r in zip(donors, recipients, strict=True)]
+            [common_start(ids[d], ids[r]) for d, r in zip(donors, recipients, strict=True)]
         )
         self.windows = torch.maximum(
             self.lengths - self.starts.amin((1, 2)), self.donor_lengths - self.sources.amin((1, 2))
@@ -94,6 +105,8 @@ class Alignment:
         )
         run = runs[place]
         stretch = run, position[cell], piece
+        own, given = self._in_prompts[stretch].unbind(-1)
+        donated = rescale(step, own, given).where(step < own, step + given - own)
         return Swaps(
             row=place * len(cells) + cell,
             pair=self.metric.rows[run],
@@ -103,7 +116,8 @@ class Alignment:
             part=part[cell],
             token=self.starts[stretch] + step - self.lengths[run],
             donor=donors[place],
-            source=self.sources[stretch] + step - self.donor_lengths[run],
+            source=self.sources[stretch] + donated - self.donor_lengths[run],
+            slot=self.slots.of(position[cell], piece, step, own),
         )
 
     def differing(self) -> Bool[Tensor, " cell"]:
@@ -189,11 +203,6 @@ def _located(
 
 def _stretches(setup: Setup, positions: Positions) -> Int[Tensor, "example stretch 2"]:
     if ALL not in each_position(positions):
-        return locate(setup.prompts, positions).ranges
+        return setup.locate(positions).ranges
     ends = torch.tensor(setup.prompts.lengths)[:, None]
     return torch.stack([0 * ends, ends], -1)  # Only the two prompts of a pair need be as long.
-
-
-def _common(one: Sequence[int], other: Sequence[int]) -> int:
-    unequal = (index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(unequal, min(len(one), len(other)))

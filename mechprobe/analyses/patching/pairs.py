@@ -84,10 +84,12 @@ def pair_up(
     max_pairs: int | None = None,
     mode: str = "denoising",
     seed: int = 0,
+    only: Differ | None = None,
 ) -> Pairs:
     """The pairs that are given, or those of the task's rows, or else those that can be found.
 
-    Denoising scores the donor's answer, and noising the recipient's.
+    Denoising scores the donor's answer, and noising the recipient's. `only` chooses among the
+    pairs that are found.
     """
     task, answers, random = setup.task, setup.answers, generator(seed, "pairs")
     notes, warnings, size = list(answers.notes), list[str](), len(task)
@@ -103,7 +105,7 @@ def pair_up(
         bunches = [[(i + size, i) if noising else (i, i + size)] for i in range(size)]
     else:
         couples, keys = _couples(setup, random, notes, warnings)
-        bunches = [[couple, couple[::-1]] for couple in couples]
+        bunches = [[couple, couple[::-1]] for couple in couples if not only or only(*couple)]
     if max_pairs is not None and (count := sum(map(len, bunches))) > max_pairs:
         bunches = _spread(bunches, keys, max_pairs, random)
         taken = min(max_pairs, sum(map(len, bunches)))
@@ -127,6 +129,17 @@ def pair_up(
     sign = -1 if noising and metric != "kl" else 1
     setup = setup.of_task(task.with_corrupted_examples()) if in_rows else setup
     return Pairs(setup, donors, recipients, groups, made, sign, notes, warnings)
+
+
+def every_couple(setup: Setup, pairs: Sequence[Pair] | None, seed: int) -> tuple[list[Pair], bool]:
+    """The couples that `pair_up` chooses from, and whether they are all twins."""
+    size, warnings = len(setup.task), list[str]()
+    if pairs is not None:
+        _check_numbers(setup.task, pairs)
+        return list(pairs), True
+    if setup.task.corrupted:
+        return [(example, example + size) for example in range(size)], True
+    return _couples(setup, generator(seed, "pairs"), [], warnings)[0], not warnings
 
 
 def pair_axis(pairs: Pairs, examples: int) -> Axis:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import cast
 
 import torch
@@ -14,12 +15,19 @@ from mechprobe.analyses.patching.attribution import Screened, screen, screening_
 from mechprobe.analyses.patching.pairs import MODES, Pair, as_pairs, pair_axis, pair_up
 from mechprobe.analyses.patching.patcher import BATCH, RECORDING, Patcher
 from mechprobe.analyses.patching.shares import distinguishes, pointwise_shares
+from mechprobe.analyses.patching.twins import where_twins_differ
 from mechprobe.analyses.scoring import MetricLike, change_in, check_metric
-from mechprobe.analyses.study import Edits, Setup, Study
+from mechprobe.analyses.study import Edits, Setup, Study, Twins
 from mechprobe.arguments import as_indices, choose
 from mechprobe.engine.runtime import DEFAULT_MEMORY_GB
 from mechprobe.errors import MechprobeError
-from mechprobe.locations.positions import PositionsLike, as_positions, each_position
+from mechprobe.locations.positions import (
+    TWINS_DIFFER,
+    PositionsLike,
+    as_positions,
+    each_position,
+    spans_in,
+)
 from mechprobe.models.loading.load import ModelSource
 from mechprobe.stats.intervals import interval
 from mechprobe.tasks.task import Task
@@ -66,7 +74,8 @@ def patch(
         sites: As in `capture`, like `layers`, `edits`, `template`, `drop_unmatched` and
             `batch_size`. A patch comes after the edits.
         positions: As in `capture`, but all of a span's tokens are patched. A pair whose spans
-            differ in length is left out of that position.
+            differ in length is left out of that position. The default adds `twins_differ`, the
+            place where they do, which is patched whatever its lengths.
         pairs: A list of `(donor, recipient)`, as example numbers. By default, examples of one
             group with different answers are paired, in both directions.
         method: `exact`, or `screened`: estimate every cell by gradient, and measure exactly those
@@ -156,6 +165,12 @@ class Patch(Analysis):
         if self.positions not in (None, every):
             raise MechprobeError("The sets of together name the positions. Leave positions out.")
         vars(self).update(together=sets, positions=every)
+
+    @property
+    def twins(self) -> Twins | None:
+        if TWINS_DIFFER in spans_in(self.positions) or not (self.positions or self.together):
+            return partial(where_twins_differ, self.pairs, self.seed)
+        return None
 
     def align(self, setup: Setup) -> Alignment:
         """The pairs and their tokens."""

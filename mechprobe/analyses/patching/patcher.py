@@ -1,5 +1,6 @@
 """The patcher: some pairs through the model, as many at a time as fit in memory."""
 
+import copy
 from collections.abc import Callable
 from typing import NamedTuple, cast
 
@@ -51,6 +52,14 @@ class Patcher:
         """Room for a number per pair and cell."""
         shape = len(self.aligned.pairs), self.aligned.size
         return allocate(shape, torch.float32, SCORES * self.study.runtime.memory_gb)
+
+    def writing(self, write: Write) -> "Patcher":
+        """One with another write and no scores yet, which starts from the same recording."""
+        other = copy.copy(self)
+        other.write, other.scores = write, self.blank()
+        if self._latest and self._latest.pairs != slice(0, len(self.total)):
+            self._latest = other._latest = None  # Only one part at a time fits in memory.
+        return other
 
     def measure(self, cells: Numbers, description: str = "Patching") -> None:
         """Patch each of these cells in each pair."""

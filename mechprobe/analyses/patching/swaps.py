@@ -18,6 +18,7 @@ class Swaps(NamedTuple):
 
     A `row` is one patched run, of a `pair` at one `cell` or several. `site` numbers the recording's
     sites, and `donor` its texts. `token` and the donor's `source` count back from the last, at -1.
+    `slot` says which of its position's tokens it is.
     """
 
     row: Column
@@ -29,6 +30,7 @@ class Swaps(NamedTuple):
     token: Column
     donor: Column
     source: Column
+    slot: Column
 
     def take(self, which: Column | Bool[Tensor, " swap"]) -> "Swaps":
         """Some of the entries."""

@@ -21,7 +21,7 @@ from mechprobe.analyses.probing.controls import (
     own_baselines,
 )
 from mechprobe.analyses.probing.estimates import Estimates, probe_targets
-from mechprobe.analyses.study import Edits, Setup, Study
+from mechprobe.analyses.study import Edits, Setup, Study, Twins
 from mechprobe.edits.erase import Erase
 from mechprobe.engine.runtime import DEFAULT_MEMORY_GB, Runtime
 from mechprobe.errors import MechprobeError
@@ -72,8 +72,10 @@ def probe(
             and, given a model, random weights. Or name some, such as `["bag_of_tokens"]`.
         baselines: Your own features, by name: [example] or [example, k], or a function of one
             prompt's token ids. Each is probed alone, and the map is probed beyond them all.
-        patch: Also patch each cell with its twin's activation, and give it a `verdict`: held,
-            used, both or neither. True screens the cells by gradient; `"exact"` measures them all.
+        patch: Also patch each cell with its twin's activation, and give it a `verdict`: is the
+            label held there, and does swapping its own direction move the answer? True screens the
+            cells by gradient; `"exact"` measures them all. The default positions gain
+            `twins_differ`, the place where they do.
         max_pairs: Patch at most this many pairs, spread over the groups. The default is 60.
         usage: Test whether the model uses the label, by erasing it at each of this `Erase`'s
             layers in turn. Without layers, at six.
@@ -158,9 +160,14 @@ class Probe(Analysis):
 
     @property
     def _patching(self) -> Analysis | None:
-        return (
-            patch_for_verdicts(self.seed, str(self.patch), self.max_pairs) if self.patch else None
-        )
+        if not self.patch:
+            return None
+        patching = patch_for_verdicts(self.seed, str(self.patch), self.max_pairs)
+        return dataclasses.replace(patching, positions=self.positions)
+
+    @property
+    def twins(self) -> Twins | None:
+        return patching.twins if (patching := self._patching) else None
 
     def positions_used(self) -> list[Positions]:
         return [*super().positions_used(), self.usage.positions if self.usage else None]

@@ -9,7 +9,7 @@ import xarray as xr
 from mechprobe.analyses.erasure.summary import erasure_charts, used_by_erasure
 from mechprobe.analyses.patching.summary import PatchSummary
 from mechprobe.results.cells import Cell, last_index, ranked
-from mechprobe.results.measures import VERDICT
+from mechprobe.results.measures import LABEL_SHARE, VERDICT, WHY_UNCLEAR
 from mechprobe.results.reading import Column, columns, control_map, controls, part, passing
 from mechprobe.results.schema import attribute
 from mechprobe.summaries.figures import Charts, Maps, Scatter
@@ -36,7 +36,7 @@ class ProbeSummary(Summary):
         if self.patching is None:
             text = "A probe can read what the model ignores. --patch (patch=True) tests it."
             return found + (erased or [Answer(USED, NOT_TESTED, text)])
-        (used,) = self.patching.ask()
+        used = self._used(*self.patching.ask())
         more = [line for answer in erased for line in (answer.text, *answer.details)]
         return [replace(used, details=[*used.details, *self._verdicts(), *more]), *found]
 
@@ -93,6 +93,8 @@ class ProbeSummary(Summary):
         found = columns(self.result)
         if self.patching and not self.patching.distinguishes:
             return {n: found[n] for n in found if not n.startswith(("patch_share", "verdict"))}
+        if not self.result.attrs.get("labels_differ", True):
+            del found["verdict"]
         return found
 
     @cached_property
@@ -101,6 +103,27 @@ class ProbeSummary(Summary):
             return self.leading_cell
         where = self.patching.opening_cell.where
         return ranked(self.result.sel({axis: [at] for axis, at in where.items()}), 1)[0]
+
+    def _used(self, whole: Answer) -> Answer:
+        """That the answer depends on a cell is not enough: it must be on the label there."""
+        result, details = self.result, [whole.text, *whole.details]
+        if not result.attrs.get("labels_differ", True):
+            text = (
+                "No pair of prompts differs in its label, so patching says nothing of the label, "
+                "and there are no verdicts. Add twins that differ in both label and answer."
+            )
+            return Answer(USED, NOT_TESTED, text, details)
+        if whole.verdict != YES or LABEL_SHARE.name not in result:
+            return whole
+        if not (both := result.verdict == "held_and_used").any():
+            text = (
+                "The answer depends on some cells, but in none is the label both held and shown "
+                "to move the answer when its own direction is swapped."
+            )
+            return Answer(USED, NOT_SHOWN, text, details)
+        most = result.label_share.where(both).max()
+        text = f"The label's own direction moves it in {int(both.sum()):,} of those cells"
+        return replace(whole, text=f"{whole.text} {text}, with a share of up to {most:z.0%}.")
 
     def _verdicts(self) -> list[str]:
         result = self.result
@@ -111,6 +134,15 @@ class ProbeSummary(Summary):
             for name, (title, _) in VERDICT.categories.items()
         )
         lines = [f"The cells' verdicts: {', '.join(counts)}."]
+        reasons = [
+            f"{count:,} where {title}"
+            for name, (title, _) in WHY_UNCLEAR.categories.items()
+            if (count := int(np.sum(result.get(WHY_UNCLEAR.name, "") == name)))
+        ]
+        lines += [f"Unclear are {'; '.join(reasons)}."] if reasons else []
+        if np.any(result.get(WHY_UNCLEAR.name, "") == "few_groups"):
+            least = result.attrs["groups_for_unused"]
+            lines.append(f"To be called unused, a cell needs {least} groups: patch more pairs.")
         share, low, high = (
             result.attrs.get(f"held_only_{n}", np.nan) for n in ("share", "low", "high")
         )
