@@ -34,7 +34,7 @@ def test_twins_of_unequal_length_are_patched_there_as_plain_hooks_do(llama, refe
     result = mp.patch(llama, task, "resid_post", [0])
     assert result.token.values.tolist() == ["twins_differ", "last"]
     ids = [llama.tokenizer(prompt)["input_ids"] for prompt in prompts]
-    start = len(llama.tokenizer("The note says")["input_ids"])
+    start = int(np.argmax([a != b for a, b in zip(*ids, strict=False)]))
     stops = [len(llama.tokenizer(f"The note says {own}")["input_ids"]) for own in words]
     assert stops[0] != stops[1]
     for pair, (d, r) in enumerate(zip(result.donor.values, result.recipient.values, strict=True)):
