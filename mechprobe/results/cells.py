@@ -107,9 +107,11 @@ def position_groups(result: xr.Dataset) -> dict[str, list[int]]:
     """The positions that tables and curves show: the last token, each named one and each role."""
     last, roles = last_index(result), result.role.values.tolist()
     groups = {} if last is None else {"last": [last]}
-    for role in ("entity", "other", "cue", "template"):
-        if others := [index for index, own in enumerate(roles) if own == role and index != last]:
-            groups[role] = others
+    tokens = [index for index, role in enumerate(roles) if role not in NAMED_ROLES]
+    if tokens != [last]:  # One token can't speak for its role.
+        for role in ("entity", "other", "cue", "template"):
+            if role in roles:
+                groups[role] = [index for index, own in enumerate(roles) if own == role]
     for index, (token, role) in enumerate(zip(result.token.values.tolist(), roles, strict=True)):
         if role in NAMED_ROLES and (role, index) != ("last", last):
             groups[f"{token} (span)" if token in groups else token] = [index]
