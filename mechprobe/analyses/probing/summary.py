@@ -144,7 +144,7 @@ class ProbeSummary(Summary):
 
     def _verdicts(self) -> list[str]:
         result = self.result
-        if "verdict" not in self.columns:
+        if "verdict" not in self.columns or self.patching is None:
             return []
         counts = (
             f"{int((result.verdict == name).sum()):,} {title}"
@@ -166,6 +166,8 @@ class ProbeSummary(Summary):
         if np.isfinite(share):
             within = f" ({interval(low, high, 'z.0%')})" if np.isfinite(low) else ""
             lines.append(f"Together, the held-only cells have a share of {share:z.0%}{within}.")
+            if np.any((result.verdict == "held_only") & self.patching.used):
+                lines[-1] += " That leaves out those that move the answer by something else."
         return lines
 
 
