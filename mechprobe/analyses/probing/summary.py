@@ -139,7 +139,7 @@ class ProbeSummary(Summary):
             )
             return Answer(USED, NOT_SHOWN, text, details)
         most = result.label_share.where(both).max()
-        text = f"The label's own direction moves it in {int(both.sum()):,} of those cells"
+        text = f"The label's own direction moves the answer in {plural(int(both.sum()), 'cell')}"
         return replace(whole, text=f"{whole.text} {text}, with a share of up to {most:z.0%}.")
 
     def _verdicts(self) -> list[str]:
