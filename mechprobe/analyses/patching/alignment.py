@@ -1,14 +1,19 @@
 """Lining up each pair's tokens at each position, and counting the work. It needs no weights."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mechprobe.analyses.patching.pairs import Pairs
-from mechprobe.analyses.patching.recording import Text, needs_whole_passes, recorded_bytes
+from mechprobe.analyses.patching.recording import (
+    Recording,
+    Text,
+    needs_whole_passes,
+    recorded_bytes,
+)
 from mechprobe.analyses.patching.slots import Slots, rescale
 from mechprobe.analyses.patching.swaps import Swaps
 from mechprobe.analyses.patching.twins import common_start
@@ -22,6 +27,7 @@ from mechprobe.locations.positions import (
     format_positions,
 )
 from mechprobe.locations.sites import STREAM
+from mechprobe.locations.windows import window_around, window_notes
 from mechprobe.prompts.positions import Located
 
 Numbers = Int[Tensor, " number"]
@@ -35,18 +41,21 @@ class Alignment:
     A position is made of *stretches* of tokens: one, or with `together` several. `starts` and
     `sources` are their first tokens in the recipient and the donor, for each of the metric's runs.
     A stretch has a width of 0 in a pair that is left out of its position. One that ends with both
-    prompts goes on through the appended tokens, so that it covers those that are scored. No
-    pair is left out where twins differ: the donor's tokens are stretched over the recipient's.
+    prompts goes on through the appended tokens, so that it covers those that are scored. A cell
+    is patched in each layer of its `window`, and `layers` are all that any cell patches. No pair
+    is left out where twins differ: the donor's tokens are stretched over the recipient's.
     """
 
-    def __init__(self, pairs: Pairs, together: Together) -> None:
+    def __init__(self, pairs: Pairs, together: Together, window: int = 1) -> None:
         setup, metric = pairs.setup, pairs.metric
         self.setup, self.pairs, self.metric = setup, pairs, metric
         self.located, ranges = _located(setup, together)
         self.together, self.slots = bool(together), Slots(ranges)
         self.axes = setup.axes(self.located)
-        self.shape = tuple(len(axis.steps) for axis in self.axes)
-        self.size = math.prod(self.shape)
+        every = range(setup.cfg.n_layers)
+        around = [window_around(layer, window, len(every)) for layer in every]
+        self.window, self.layers = window, sorted({n for at in setup.layers for n in around[at]})
+        self._around = torch.tensor([[layer in own for layer in every] for own in around])
         widths = ranges.diff()[..., 0]
         self.equal_width: Bool[Tensor, "pair position"] = (
             widths[pairs.recipients] == widths[pairs.donors]
@@ -57,12 +66,8 @@ class Alignment:
                 f"{format_positions(setup.positions)}, so there is nothing to patch. Choose one "
                 "token, such as a span's :last or the prompt's last."
             )
-        donors, recipients = (
-            [side[pair] for pair in metric.rows.tolist()]
-            for side in (pairs.donors, pairs.recipients)
-        )
-        self.donors = list(map(Text, donors, metric.appended))
-        self.recipients = list(map(Text, recipients, metric.appended))
+        self.donors, self.recipients = pairs.texts(pairs.donors), pairs.texts(pairs.recipients)
+        donors, recipients = ([i for i, _ in side] for side in (self.donors, self.recipients))
         lengths, more = (
             torch.tensor(setup.prompts.lengths),
             torch.tensor([*map(len, metric.appended)]),
@@ -84,6 +89,16 @@ class Alignment:
         )
         self.whole = needs_whole_passes(setup.cfg, all(e.accepts_padding for e in setup.edits))
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the map."""
+        return tuple(len(axis.steps) for axis in self.axes)
+
+    @property
+    def size(self) -> int:
+        """How many cells it has."""
+        return math.prod(self.shape)
+
     def runs(self, pairs: slice) -> slice:
         """The runs of these pairs."""
         ends = torch.tensor(pairs.indices(len(self.pairs))[:2])
@@ -91,7 +106,10 @@ class Alignment:
 
     def unravel(self, cells: Numbers) -> tuple[Numbers, ...]:
         """Each cell's site and position by their places in the map, and its layer and part."""
-        site, layer, position, part = torch.unravel_index(cells, (*self.shape, 1)[:4])
+        outer = (*self.shape[:2], self.widths.shape[1])
+        site, layer, position, part = torch.unravel_index(
+            cells, (*outer, self.size // math.prod(outer))
+        )
         return site, torch.tensor(self.setup.layers)[layer], position, part
 
     def swaps(self, runs: Numbers, cells: Numbers, donors: Numbers) -> Swaps:
@@ -105,9 +123,10 @@ class Alignment:
         )
         run = runs[place]
         stretch = run, position[cell], piece
-        own, given = self._in_prompts[stretch].unbind(-1)
+        at = position[cell] * len(self.located.tokens) // self.widths.shape[1]  # Less any source.
+        own, given = self._in_prompts[run, at, piece].unbind(-1)
         donated = rescale(step, own, given).where(step < own, step + given - own)
-        return Swaps(
+        swaps = Swaps(
             row=place * len(cells) + cell,
             pair=self.metric.rows[run],
             cell=cells[cell],
@@ -117,8 +136,21 @@ class Alignment:
             token=self.starts[stretch] + step - self.lengths[run],
             donor=donors[place],
             source=self.sources[stretch] + donated - self.donor_lengths[run],
-            slot=self.slots.of(position[cell], piece, step, own),
+            slot=self.slots.of(at, piece, step, own),
         )
+        entries, layers = self._around[swaps.layer].nonzero().T
+        return swaps.take(entries)._replace(layer=layers)
+
+    def donated(
+        self,
+        recording: Recording,
+        runs: Numbers,
+        donors: Numbers,
+        recipients: Numbers,
+        advance: Callable[[float], None],
+    ) -> Numbers:
+        """The recorded texts whose activations these runs are given. Here, those of the donors."""
+        return donors
 
     def differing(self) -> Bool[Tensor, " cell"]:
         """The cells at tokens that differ between the two prompts of some pair."""
@@ -144,6 +176,7 @@ class Alignment:
             starts = starts.maximum(common * alike)
         tokens = (changes * (lengths if self.whole else lengths - starts)).amax(2)
         site, layer, position, _ = self.unravel(cells)
+        layer = self._around.byte().argmax(1)[layer]
         after = torch.tensor([name == STREAM for name in self.setup.sites])[site]
         return tokens[:, position] * (
             1 - (layer + after) / self.setup.cfg.n_layers * (not self.whole)
@@ -168,18 +201,23 @@ class Alignment:
     def text_bytes(self) -> int:
         """At most what the recording of one text takes."""
         longest = int(max(self.lengths.max(), self.donor_lengths.max()))
-        sites, layers = self.setup.sites, self.shape[1]
+        sites, layers = self.setup.sites, len(self.layers)
         return recorded_bytes(self.setup.cfg, sites, layers, longest, int(self.windows.max()))
+
+    def left_out(self) -> tuple[str, list[str], Numbers]:
+        """The axis along which pairs are left out, with each step's name and count."""
+        return "position", self.located.tokens, (~self.equal_width).sum(0)
 
     def notes(self) -> list[str]:
         """What the reader must know of the pairs."""
-        left = zip(self.located.tokens, (~self.equal_width).sum(0).tolist(), strict=True)
+        _, names, numbers = self.left_out()
+        left = zip(names, numbers.tolist(), strict=True)
         counts = ", ".join(f'{count:,} at "{token}"' for token, count in left if count)
         note = (
             f"Of {len(self.pairs):,} pairs, some are left out where their prompts have different "
             f"numbers of tokens: {counts}."
         )
-        return [*self.pairs.notes, *([note] if counts else [])]
+        return [*self.pairs.notes, *window_notes(self.window), *([note] if counts else [])]
 
 
 def _located(
