@@ -12,10 +12,10 @@ from typing import Any
 
 import tyro
 
-from mechprobe.cli.analyses import demo
 from mechprobe.cli.check import check
 from mechprobe.cli.command import Command
 from mechprobe.cli.convert import convert
+from mechprobe.cli.demo import demo
 from mechprobe.cli.doctor import Doctor
 from mechprobe.cli.generate import Generate
 from mechprobe.cli.help import readable

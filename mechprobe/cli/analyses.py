@@ -109,17 +109,6 @@ class Probe(Command):
         return self.show(done)
 
 
-def demo(out: Path = Path("runs/demo")) -> int:
-    """Find where a small model holds a password that it has just read, and where it uses it.
-
-    Args:
-        out: Where to write the results.
-    """
-    # Random weights would cost a second map, and the bits beyond the tokens a third.
-    cheap = ("bag_of_tokens", "prompt_length")
-    return Probe(tasks=("passwords",), out=out, only_controls=cheap, patch=True, max_pairs=24).run()
-
-
 @dataclass(frozen=True, kw_only=True)
 class Patch(Command):
     """Map how much the answer depends on each site, layer and token, by swapping in a twin's."""

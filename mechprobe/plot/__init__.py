@@ -4,6 +4,7 @@ from mechprobe.plot.charts import curves, dose_response, predictions, usage
 from mechprobe.plot.maps import heatmap, held_and_used, transfer_matrix
 from mechprobe.plot.patterns import attention
 from mechprobe.plot.projection import pca
+from mechprobe.plot.way import whole_way
 
 __all__ = [
     "attention",
@@ -15,4 +16,5 @@ __all__ = [
     "predictions",
     "transfer_matrix",
     "usage",
+    "whole_way",
 ]

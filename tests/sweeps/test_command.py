@@ -186,8 +186,12 @@ def test_the_demo_is_the_bundled_passwords_on_the_default_model(
         sources, "open_checkpoint", lambda n, **o: open_checkpoint(stand_in[n], **o)
     )
     assert main(["demo", "--out", str(tmp_path)]) == 0
-    (result,) = stored(tmp_path).values()
-    assert result.attrs["task"] == "passwords"
+    heads, result = sorted(stored(tmp_path).values(), key=lambda own: own.attrs["analysis"])
+    assert result.attrs["task"] == "passwords" and result.token[0] == "twins_differ"
+    drawn = mp.plot.whole_way(result, heads).axes
+    assert drawn[1].lines[0].get_ydata() == pytest.approx(100 * result.patch_share[0, :, 0].values)
+    assert drawn[2].lines[1].get_ydata() == pytest.approx(100 * heads.share.squeeze()[:, 0].values)
+    assert (tmp_path / "whole_way.png").is_file()
     assert "verdict" in result and "bag_of_tokens" in result.baseline
     assert (tmp_path / "report.html").is_file()
 

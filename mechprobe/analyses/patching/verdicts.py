@@ -94,7 +94,14 @@ def with_verdicts(
         attributes["groups_for_unused"] = GROUPS_FOR_UNUSED
         result = with_measures(result, [LABEL_SHARE])
     shown = [score_of(patched), measure_of(patched, "share"), measure_of(patched, "measured")]
-    copied = [*(measure.name for measure in shown), "low", "high", "p_value"]
+    copied = [
+        *(measure.name for measure in shown),
+        "low",
+        "high",
+        "p_value",
+        "share_low",
+        "share_high",
+    ]
     result = result.assign({f"patch_{name}": (dims, patched[name].values) for name in copied})
     result = with_measures(
         result, [replace(m, name=f"patch_{m.name}", interval=f"patch_{m.interval}") for m in shown]
