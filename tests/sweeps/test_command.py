@@ -42,6 +42,7 @@ def test_one_run_gives_the_files_the_summary_and_a_command_that_repeats_it(
     assert f"{float(result.bits.max()):.2f} of 1.58 possible bits" in out
     assert str(folder) in out and str(tmp_path / "out" / "report.html") in out
     assert "Capturing" in err and "Capturing" not in out
+    assert "Not tested: " in out and "Terms:" not in out and len(out.splitlines()) < 12
 
     assert main(shlex.split(result.attrs["command"])[1:]) == 0
     assert calls["load_checkpoint"] == 1
