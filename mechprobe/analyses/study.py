@@ -226,7 +226,7 @@ class Study(Setup):
         return {
             "task": task.name,
             "question": task.shared_question,
-            "task_source": Path(task.source).name,
+            "task_source": without_path(task, task.source),
             "task_digest": task.digest(),
             "model": model.name,
             "model_revision": model.revision,
@@ -234,7 +234,7 @@ class Study(Setup):
             "device": str(model.device),
             "template": self.prompts.template,
             "edits": [edit.describe() for edit in self.edits],
-            "warnings": list(dict.fromkeys(self._warnings(probes))),
+            "warnings": [without_path(task, w) for w in dict.fromkeys(self._warnings(probes))],
             "positions": format_positions(self.positions),
             "prompt": "".join(self.prompts.pieces[shown]),
             "command": "",
@@ -257,6 +257,11 @@ class Study(Setup):
             )
         for edit in self.edits:
             yield from edit.warnings(model, self.task)
+
+
+def without_path(task: Task, text: str) -> str:
+    """The text with the task's file named without its folders, since results are sent around."""
+    return text.replace(task.source, Path(task.source).name)
 
 
 def _excerpt(passage: str) -> str:

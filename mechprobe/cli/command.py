@@ -79,6 +79,7 @@ class Command:
         Cells(*map(self.options().get, ("sites", "layers", "positions")))
         tasks = self.read()
 
+        from mechprobe.analyses.study import without_path
         from mechprobe.cli.output import print_plan, print_warnings
         from mechprobe.engine.runtime import Runtime
         from mechprobe.sweeps.execute import execute
@@ -100,7 +101,7 @@ class Command:
             print_plan(jobs[shard], how.memory_gb)
             return 2 if any(run.error for job in jobs[shard] for run in job.runs) else 0
         done = execute(jobs, shard, self.out, runtime, at, self.line(model=models.model))
-        print_warnings(done, {warning for task in tasks for warning in audit_all([task])})
+        print_warnings(done, {without_path(t, w) for t in tasks for w in audit_all([t])})
         return self.show(done)
 
     def show(self, done: "Sweep") -> int:

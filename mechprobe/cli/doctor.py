@@ -34,7 +34,7 @@ class Doctor:
         used = loaded.cfg.dtype
         print(f"model: {loaded.name}, revision {loaded.revision}")
         print(f"device: {describe_device(loaded.device)}, {dtype_name(used)}")
-        expected = observe(checkpoint.load_reference(), loaded.tokenizer, loaded.cfg)
+        expected = observe(checkpoint.load_reference(used), loaded.tokenizer, loaded.cfg)
         title = "Largest difference from Hugging Face, as a share of the largest value"
         if not _within(title, disagreement(loaded, expected), tolerance(used)):
             print("Don't publish numbers from this set-up. Try --device cpu and --dtype float32.")

@@ -49,6 +49,10 @@ def _steering(model, task):
 ANALYSES = {
     "capture": lambda m, t: mp.capture(m, t, positions=["answer", "question"]).values,
     "edits": _edited,
+    "shared prompts": lambda m, t: mp.capture(m, t.select([0, 1, 0]), positions="answer").values,
+    "transfer by layer": lambda m, t: mp.transfer_by_layer(m, t).bits,
+    "kl": lambda m, t: mp.patch(m, t, metric="kl", max_pairs=2, **CELLS).pointwise,
+    "log_prob": lambda m, t: mp.patch(m, t, metric="log_prob", max_pairs=2, **CELLS).pointwise,
     "accuracy": lambda m, t: mp.accuracy(m, t, max_new_tokens=2).replies.logit_diff,
     "probe and controls": _controls,
     "erasure": lambda m, t: (
@@ -81,5 +85,7 @@ def differences(device, design="llama"):
             yield (
                 name,
                 share,
-                BITS_TOLERANCE if name in ("probe and controls", "transfer") else TOLERANCE,
+                BITS_TOLERANCE
+                if name.startswith(("probe and controls", "transfer"))
+                else TOLERANCE,
             )

@@ -48,12 +48,14 @@ def test_a_result_and_its_report_can_leave_out_the_text(llama, private, tmp_path
 def test_no_file_of_a_run_holds_a_path(llama_folder, private, tmp_path, capsys):
     home = tmp_path / "client-acme"
     model, out = shutil.copytree(llama_folder, home / "tuned"), home / "runs"
-    write_tasks(private, home / "doors.csv")
-    options = ["--model", str(model), "--out", str(out), "--layers", "1", "--positions", "last"]
-    assert main(["lens", str(home / "doors.csv"), *options]) == 0
+    prompts = ["The door is", *private.prompts[1:]]
+    write_tasks(dataclasses.replace(private, prompts=prompts), home / "doors.csv")
+    options = ["--model", str(model), "--out", str(out), "--layers", "1", "--positions", "answer"]
+    assert main(["lens", str(home / "doors.csv"), *options, "--drop-unmatched"]) == 0
     assert main(["report", str(out), "--without-text"]) == 0
     result = mp.load_result(next(out.glob("*/result.nc")))
     assert (result.model, result.task_source) == ("tuned", "doors.csv")
+    assert "(doors.csv, row 2)" in result.warnings
     assert "lens doors.csv" in result.command and "acme" not in words_in(result)
     assert [f for f in out.rglob("*.*") if b"client-acme" in f.read_bytes()] == []
     assert "Zq The" in (out / "report.html").read_text()

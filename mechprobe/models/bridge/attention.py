@@ -147,7 +147,7 @@ def rotate(
     rotary, wide = bridge.rotary_emb.original_component, heads.float()
     # YaRN and others scale cos and sin. The heads are scaled already, so divide that out.
     tables = rotary(wide, steps.to(heads.device))
-    cos, sin = (table[:, :, None] / rotary.attention_scaling for table in tables)
+    cos, sin = (table.to(wide)[:, :, None] / rotary.attention_scaling for table in tables)
     width = cos.shape[-1]
     turned = wide[..., :width] * cos + rotate_half(wide[..., :width]) * sin
     return torch.cat([turned.to(heads.dtype), heads[..., width:]], -1)
