@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -16,17 +17,20 @@ from mechprobe.analyses.patching.pairs import MODES, Pair, as_pairs, pair_axis, 
 from mechprobe.analyses.patching.patcher import BATCH, RECORDING, Patcher
 from mechprobe.analyses.patching.shares import distinguishes, pointwise_shares
 from mechprobe.analyses.patching.sources import SOURCE_SITES, SourceAlignment
+from mechprobe.analyses.patching.twins import where_twins_differ
 from mechprobe.analyses.scoring import MetricLike, change_in, check_metric
-from mechprobe.analyses.study import Edits, Setup, Study
+from mechprobe.analyses.study import Edits, Setup, Study, Twins
 from mechprobe.arguments import as_indices, choose
 from mechprobe.engine.runtime import DEFAULT_MEMORY_GB
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.positions import (
+    TWINS_DIFFER,
     Positions,
     PositionsLike,
     as_positions,
     each_position,
     format_positions,
+    spans_in,
 )
 from mechprobe.locations.sites import site_axis
 from mechprobe.locations.windows import as_window
@@ -80,7 +84,8 @@ def patch(
         sites: As in `capture`, like `layers`, `edits`, `template`, `drop_unmatched` and
             `batch_size`. A patch comes after the edits.
         positions: As in `capture`, but all of a span's tokens are patched. A pair whose spans
-            differ in length is left out of that position.
+            differ in length is left out of that position. The default adds `twins_differ`, the
+            place where they do, which is patched whatever its lengths.
         pairs: A list of `(donor, recipient)`, as example numbers. By default, examples of one
             group with different answers are paired, in both directions.
         method: `exact`, or `screened`: estimate every cell by gradient, and measure exactly those
@@ -212,6 +217,13 @@ class Patch(Analysis):
 
     def positions_used(self) -> list[Positions]:
         return [self.positions, self.sources, self.noise]
+
+    @property
+    def twins(self) -> Twins | None:
+        usual = not (self.positions or self.together or self.sources)
+        if self.noise or not (usual or TWINS_DIFFER in spans_in(self.positions)):
+            return None
+        return partial(where_twins_differ, self.pairs, self.seed)
 
     @property
     def screens(self) -> bool:
