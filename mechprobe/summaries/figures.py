@@ -174,8 +174,5 @@ def _position_curves(result: xr.Dataset) -> dict[str, list[int]]:
     elif set(groups) - {"cue", "template"}:
         groups = {name: at for name, at in groups.items() if name not in ("cue", "template")}
     roles = ("entity", "other", "cue", "template")
-    for role in set(roles) & set(groups):  # The last token has a curve of its own.
-        groups[role] = [at for at in groups[role] if [at] != groups.get("last")]
-    groups = {name: at for name, at in groups.items() if at}
     names = {"last": "last token"} | {role: f"{role} tokens (mean)" for role in roles}
     return {names.get(name, visible(name)): at for name, at in groups.items()}

@@ -140,7 +140,7 @@ function curveSpec(chart, beside, width) {
   const y = (field) => ({ field, type: "quantitative", scale, title: chart.y_label });
   const keys = new Map(chart.series.map(({ name, colour }) => [name, colour]));
   const colours = { domain: [...keys.keys()], range: [...keys.values()] };
-  const legend = { title: null, orient: "bottom", columns: 2, symbolOpacity: 1, symbolType: "circle" };
+  const legend = { title: null, orient: "bottom", columns: Math.max(Math.floor(width / 180), 2), symbolOpacity: 1, symbolType: "circle" };
   const steps = [...new Set(chart.series.flatMap(({ x }) => x))];
   const stepped = chart.scale === "steps";
   const x = stepped ? layerAxis("at", steps, chart.x_label, chart.names) : { field: "at", type: "quantitative", title: chart.x_label, scale: { type: chart.scale } };
