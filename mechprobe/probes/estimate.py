@@ -29,7 +29,7 @@ from mechprobe.probes.protocols import check_protocol, estimator_name
 from mechprobe.probes.splits import NUMERIC_REMEDY, looks_continuous
 from mechprobe.probes.targets import Targets, read_targets
 from mechprobe.stats.intervals import PerCell, interval
-from mechprobe.stats.whole_map import whole_map_p
+from mechprobe.stats.whole_map import flipped_p
 
 # With fewer distinct rows, repeats are the values of a discrete feature.
 _LEAST_DISTINCT = 5
@@ -194,7 +194,7 @@ def _paper(
         truth.bincount()[truth, None] / len(test) * (1 + len(schedule.weights) * paper.SMOOTHING)
     )
     p_value = torch.maximum(
-        *(whole_map_p(probe - rival, groups, seed) for rival in (null, shares.log2()))
+        *(flipped_p(probe - rival, groups, seed) for rival in (null, shares.log2()))
     )
     return _Measured(test, probe - null, predicted, (*interval(probe - null, groups), p_value))
 

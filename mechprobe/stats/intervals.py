@@ -20,6 +20,7 @@ _LEAST_ROWS = 2000
 
 Pointwise = Float[Tensor, "example *cell"] | Float[np.ndarray, "example *cell"]
 PerCell = Float[Tensor, "*cell"]
+ByGroup = Float[Tensor, "group cell"]
 
 
 def interval(
@@ -33,28 +34,70 @@ def interval(
     parts = []
     for sums, counts in group_sums(pointwise, encode_groups(groups, len(pointwise))):
         total = counts.sum(0)
-        mean, share = sums.sum(0) / total, counts / total
-        error = ((sums - counts * mean).square() / (1 - share)).sum(0).sqrt() / total
-        leverage = share.square() / (1 - share)
-        freedom = 1 / (share.square().sum(0) + leverage.sum(0) ** 2 - leverage.square().sum(0))
-        margin = error * torch.from_numpy(stdtrit(freedom.numpy(), 1 - alpha / 2))
+        mean = sums.sum(0) / total
+        margin = _scaled_residuals(sums, counts, alpha).norm(dim=0) / total
         parts.append(torch.stack([mean, mean - margin, mean + margin]))
     mean, low, high = torch.cat(parts, 1).reshape(3, *pointwise.shape[1:])
     return mean, low, high
 
 
-def group_sums(
-    pointwise: Pointwise, groups: Codes
-) -> Iterator[tuple[Float[Tensor, "group cell"], Float[Tensor, "group cell"]]]:
-    """Yield each group's sum and its count of scored examples, for some cells at a time."""
+def ratio_interval(
+    numerators: Float[Tensor, "example *cell"],
+    denominators: Float[Tensor, " example"],
+    groups: Any = None,
+    alpha: float = 0.05,
+) -> tuple[PerCell, PerCell, PerCell]:
+    """The ratio of two means over each cell's scored examples, and Fieller's interval for it.
+
+    That holds every r for which `interval` of numerator - r denominator holds zero. It has no ends,
+    and is given as infinite, where the denominator's own interval holds zero.
+    """
+    codes, parts = encode_groups(groups, len(numerators)), []
+    for chunk in _chunks(numerators):
+        above, counts = _summed(chunk, codes)
+        below, _ = _summed(denominators.cpu()[:, None].where(~chunk.isnan(), torch.nan), codes)
+        total = below.sum(0)
+        ratio = above.sum(0) / total
+        off, doubt = (
+            _scaled_residuals(sums, counts, alpha) / total for sums in (above - ratio * below, below)
+        )
+        # The ends lie at ratio + d, where |d| = |off - d doubt|: a quadratic in d.
+        room, tilt = 1 - doubt.square().sum(0), (off * doubt).sum(0)
+        reach = (tilt.square() + room * off.square().sum(0)).sqrt()
+        ends = [
+            (ratio + (side * reach - tilt) / room).masked_fill(room <= 0, side * torch.inf)
+            for side in (-1, 1)
+        ]
+        parts.append(torch.stack([ratio, *ends]))
+    ratio, low, high = torch.cat(parts, 1).reshape(3, *numerators.shape[1:])
+    return ratio, low, high
+
+
+def group_sums(pointwise: Pointwise, groups: Codes) -> Iterator[tuple[ByGroup, ByGroup]]:
+    """Each group's sum and its count of scored examples, for some cells at a time."""
+    return (_summed(chunk, groups) for chunk in _chunks(pointwise))
+
+
+def _chunks(pointwise: Pointwise) -> tuple[Float[Tensor, "example cell"], ...]:
     if isinstance(pointwise, Tensor):
         values = pointwise.detach().cpu()
     else:
         values = torch.from_numpy(np.array(pointwise))
-    index = torch.from_numpy(groups)
     width = max(1, _CHUNK_VALUES // max(len(values), _LEAST_ROWS))
-    for chunk in values.reshape(len(values), -1).split(width, 1):
-        scored = ~chunk.isnan()
-        zeros = torch.zeros(groups.max() + 1, chunk.shape[1], dtype=torch.float64)
-        sums = zeros.index_add(0, index, chunk.where(scored, 0).double())
-        yield sums, zeros.index_add(0, index, scored.double())
+    return values.reshape(len(values), -1).split(width, 1)
+
+
+def _summed(chunk: Float[Tensor, "example cell"], groups: Codes) -> tuple[ByGroup, ByGroup]:
+    index, scored = torch.from_numpy(groups), ~chunk.isnan()
+    zeros = torch.zeros(groups.max() + 1, chunk.shape[1], dtype=torch.float64)
+    sums = zeros.index_add(0, index, chunk.where(scored, 0).double())
+    return sums, zeros.index_add(0, index, scored.double())
+
+
+def _scaled_residuals(sums: ByGroup, counts: ByGroup, alpha: float) -> ByGroup:
+    """The groups' residuals, scaled so that their length is the margin of the cell's sum."""
+    share = counts / counts.sum(0)
+    leverage = share.square() / (1 - share)
+    freedom = 1 / (share.square().sum(0) + leverage.sum(0) ** 2 - leverage.square().sum(0))
+    quantile = torch.from_numpy(stdtrit(freedom.numpy(), 1 - alpha / 2))
+    return quantile * (sums - share * sums.sum(0)) / (1 - share).sqrt()

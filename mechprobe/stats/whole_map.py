@@ -1,6 +1,7 @@
 """P-values and intervals that allow for every cell at once."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,9 +52,25 @@ def whole_map_p(
 ) -> PerCell:
     """For each cell, the chance that any cell of a map with no effect would stand out as much.
 
-    Tests for a mean above zero, or for any other than zero if `two_sided`. The null flips the
-    sign of whole groups, alike in every cell, and takes the map's largest statistic. `t` gives
-    each cell's Student's t, where the caller knows of more error than the values show.
+    Tests for a mean above zero, or for any other than zero if `two_sided`. Flipping signs is exact
+    for symmetric scores, and resampling allows for skewed ones, so a cell gets the larger p of the
+    two. `t` gives each cell's Student's t, where the caller knows of more error than the values show.
+    """
+    flipped = flipped_p(pointwise, groups, seed, two_sided=two_sided, t=t)
+    return flipped.maximum(_resampled_p(pointwise, groups, seed, two_sided))
+
+
+def flipped_p(
+    pointwise: Pointwise,
+    groups: Any = None,
+    seed: int = 0,
+    *,
+    two_sided: bool = False,
+    t: PerCell | None = None,
+) -> PerCell:
+    """`whole_map_p` for scores that are symmetric where there is no effect.
+
+    The null flips the sign of whole groups, alike in every cell, and takes the map's largest t.
     """
     random = generator(seed, "flips")
     bundles = _bundle(pointwise, groups, random)
@@ -75,6 +92,43 @@ def whole_map_p(
     )
 
 
+def _resampled_p(pointwise: Pointwise, groups: Any, seed: int, two_sided: bool) -> PerCell:
+    """A bootstrap of the map's largest t, and of its largest moderated t. Each gets half the level.
+
+    A sample of skewed scores may lack their rare, large values. Its mean is then off and its
+    variance small, which gives a large t. Resamples of centred groups show how large. That sets a
+    high bar for all cells, however small the skewed ones are. So a cell may pass by its size
+    instead: the moderated t adds the map's mean variance to each cell's own.
+    """
+    random = generator(seed, "resamples")
+    bundles = _bundle(pointwise, groups, random)
+    count = bundles.max() + 1
+    draws = torch.from_numpy(random.multinomial(count, np.full(count, 1 / count), _DRAWS)).float()
+    moments = [
+        torch.stack([sums.sum(0), _residuals(sums, counts).square().sum(0)])
+        for sums, counts in group_sums(pointwise, bundles)
+    ]
+    totals, variances = torch.cat(moments, 1)
+    if not (usual := variances.mean()) > 0:
+        return torch.zeros(pointwise.shape[1:], dtype=torch.float64)
+    # In units of the mean variance, so that float32 holds the squares of scores of any size.
+    totals, variances = totals / usual.sqrt(), variances / usual
+
+    def statistics(total: Tensor, variance: Tensor) -> Iterator[Tensor]:
+        size = total.abs() if two_sided else total
+        return (size * (variance + added).rsqrt() for added in (1e-30, 1))
+
+    largest = torch.full((2, _DRAWS), -math.inf, dtype=torch.float32)
+    for sums, counts in group_sums(pointwise, bundles):
+        residuals = (_residuals(sums, counts) / usual.sqrt()).float()
+        total = draws @ residuals
+        variance = (draws @ residuals.square() - total.square() / count).clamp(min=0)
+        largest = largest.maximum(torch.stack([t.amax(1) for t in statistics(total, variance)]))
+    observed = torch.stack(list(statistics(totals, variances))).float()
+    beaten = torch.searchsorted(largest.sort().values, observed).amax(0)
+    return (2 - 2 * beaten.double() / _DRAWS).clamp(max=1).reshape(pointwise.shape[1:])
+
+
 def whole_map_interval(
     pointwise: Pointwise, groups: Any = None, seed: int = 0
 ) -> tuple[PerCell, PerCell]:
@@ -91,7 +145,7 @@ def whole_map_interval(
     directions = _unit_length(draws - draws.mean(0)).T
     largest, varying = torch.zeros(_DRAWS, dtype=torch.float32), 0
     for sums, counts in group_sums(pointwise, bundles):
-        residuals = _unit_length(sums - counts * sums.sum(0) / counts.sum(0))
+        residuals = _unit_length(_residuals(sums, counts))
         largest = largest.maximum((directions @ residuals).abs().amax(1))
         varying += int(residuals.any(0).sum())
     # One less a squared cosine with a random direction has a beta distribution.
@@ -126,6 +180,13 @@ def _signs(count: int, random: np.random.Generator) -> Float[Tensor, "flip bundl
     else:
         coins = random.integers(0, 2, (_DRAWS, count), dtype=bool)
     return torch.from_numpy(coins).float().mul_(2).sub_(1)
+
+
+def _residuals(
+    sums: Float[Tensor, "bundle cell"], counts: Float[Tensor, "bundle cell"]
+) -> Float[Tensor, "bundle cell"]:
+    """Each bundle's sum, less what its cell's mean would give it."""
+    return (sums - counts * sums.sum(0) / counts.sum(0)).nan_to_num(0)
 
 
 def _unit_length(columns: Float[Tensor, "bundle column"]) -> Float[Tensor, "bundle column"]:

@@ -13,7 +13,7 @@ from mechprobe.analyses.patching.alignment import Alignment, Together
 from mechprobe.analyses.patching.attribution import Screened, screen, screening_tokens
 from mechprobe.analyses.patching.pairs import Pair, as_pairs, make_pairs
 from mechprobe.analyses.patching.patcher import BATCH, RECORDING, Patcher
-from mechprobe.analyses.patching.shares import distinguishes, pointwise_shares
+from mechprobe.analyses.patching.shares import distinguishes
 from mechprobe.analyses.study import Edits, Setup, Study
 from mechprobe.arguments import as_indices, choose
 from mechprobe.engine.metrics import LogitDiff
@@ -23,7 +23,7 @@ from mechprobe.locations.positions import PositionsLike, as_positions, each_posi
 from mechprobe.models.loading.load import ModelSource
 from mechprobe.results.measures import Measure
 from mechprobe.results.schema import Axis, unit_axis
-from mechprobe.stats.intervals import interval
+from mechprobe.stats.intervals import ratio_interval
 from mechprobe.tasks.task import Task
 
 METHODS = ("exact", "screened")
@@ -188,9 +188,7 @@ class Patch(Analysis):
     def mapped(self, patcher: Patcher, screened: Screened) -> xr.Dataset:
         """What those scores say of each cell."""
         study, aligned, pairs = patcher.study, patcher.aligned, patcher.aligned.pairs
-        shares = interval(
-            pointwise_shares(patcher.scores, patcher.total, patcher.blank()), pairs.groups
-        )
+        shares = ratio_interval(patcher.scores, patcher.total, pairs.groups)
         values = dict(zip(("share", "share_low", "share_high"), shares, strict=True))
         values["measured"] = screened.measured
         about = study.at_positions(aligned.located) | {

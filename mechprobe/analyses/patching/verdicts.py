@@ -19,7 +19,7 @@ from mechprobe.results.schema import (
     with_measures,
     with_sentences,
 )
-from mechprobe.stats.intervals import interval
+from mechprobe.stats.intervals import ratio_interval
 from mechprobe.stats.whole_map import whole_map_interval
 
 # Enough to tell a share of 5% from none on a task of twins, in about the time that a probe takes.
@@ -82,6 +82,5 @@ def _together(patcher: Patcher, cells: np.ndarray) -> dict[str, object]:
     if not len(cells):
         return {}
     changes = patcher.measure_together(torch.from_numpy(cells))
-    shares = pointwise_shares(changes[:, None], patcher.total)
-    found = map(float, interval(shares, patcher.aligned.pairs.groups))
+    found = map(float, ratio_interval(changes, patcher.total, patcher.aligned.pairs.groups))
     return dict(zip(("held_only_share", "held_only_low", "held_only_high"), found, strict=True))

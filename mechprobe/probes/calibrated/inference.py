@@ -28,7 +28,7 @@ from mechprobe.probes.features import Chunk
 from mechprobe.stats.groups import Codes, encode
 from mechprobe.stats.intervals import Z_95, PerCell, interval
 from mechprobe.stats.seeds import generator
-from mechprobe.stats.whole_map import rank_among, whole_map_p
+from mechprobe.stats.whole_map import rank_among, flipped_p
 
 PerExample = Float[Tensor, "cell scored"]
 
@@ -134,7 +134,7 @@ def conclude(
     if not cv.numeric:
         surprise = -cv.held_out(constant_null(cv).fit.log_p).mean() / math.log(2)
         high = high.clamp(max=surprise.item()).maximum(bits)
-    p_value = whole_map_p(pointwise.float(), groups, seed)
+    p_value = flipped_p(pointwise.float(), groups, seed)
     # Where chance separates the labels of a few examples, they all score well, which fools the
     # sign-flip test. So a cell needs a high likelihood ratio too, or else to beat permuted labels.
     permutation_p = rank_among(scored.permuted.amax(0), scored.observed)
