@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from mechprobe.errors import MechprobeError
 from mechprobe.probes import paper
 from mechprobe.probes.calibrated import fitting, inference
 from mechprobe.probes.calibrated.folds import CrossValidation, cross_validation
+from mechprobe.probes.drift import drift_warning
 from mechprobe.probes.features import (
     Chunk,
     Features,
@@ -26,9 +27,12 @@ from mechprobe.probes.features import (
     read_cells,
 )
 from mechprobe.probes.protocols import check_protocol, estimator_name
+from mechprobe.probes.ranking import RATES, Rates
 from mechprobe.probes.splits import NUMERIC_REMEDY, looks_continuous
 from mechprobe.probes.targets import Targets, read_targets
 from mechprobe.stats.intervals import PerCell, interval
+from mechprobe.stats.operating_point import DEFAULT_FPR, OperatingPoint
+from mechprobe.stats.rates import named
 from mechprobe.stats.whole_map import flipped_p
 
 # With fewer distinct rows, repeats are the values of a discrete feature.
@@ -42,6 +46,7 @@ class Estimate:
     Attributes:
         low: With `high`, it bounds a 95% interval.
         accuracy: NaN for numbers.
+        auroc: For classes, like `recall`. Each has a `_low` and a `_high`.
         p_value: It holds over all the cells together.
         pointwise: Each held-out example's own bits, and NaN for one that was only trained on.
         predicted: Each held-out example's predicted numbers, or its likeliest label's place in
@@ -63,10 +68,18 @@ class Estimate:
     labels: tuple[Any, ...] = ()
     estimator: str = ""
     warnings: tuple[str, ...] = ()
+    auroc: PerCell | None = None
+    auroc_low: PerCell | None = None
+    auroc_high: PerCell | None = None
+    recall: PerCell | None = None
+    recall_low: PerCell | None = None
+    recall_high: PerCell | None = None
 
     def measures(self) -> dict[str, np.ndarray]:
-        """The values per cell, by name. Numbers have `r2` in place of `accuracy`."""
-        names = ("bits", "low", "high", "accuracy" if self.r2 is None else "r2", "p_value")
+        """The values per cell, by name. Numbers have `r2` in place of `accuracy` and the rates."""
+        names = ["bits", "low", "high", "accuracy" if self.r2 is None else "r2", "p_value"]
+        if self.auroc is not None:
+            names += [f"{rate}{end}" for rate in RATES for end in ("", "_low", "_high")]
         return {name: getattr(self, name).numpy() for name in names}
 
 
@@ -77,6 +90,7 @@ class _Measured(NamedTuple):
     pointwise: Float[Tensor, "scored cell"]
     predicted: Float[Tensor, "scored cell target"] | Int[Tensor, "scored cell"]
     per_cell: tuple[PerCell, ...]
+    rates: Float[Tensor, "cell rate 3"]
 
 
 def v_information(
@@ -89,6 +103,8 @@ def v_information(
     numeric: bool = False,
     test: Any = None,
     baseline: Any = None,
+    fpr: float = DEFAULT_FPR,
+    positive: Any = None,
     device: str | torch.device | None = None,
     progress: bool = False,
 ) -> Estimate:
@@ -106,6 +122,9 @@ def v_information(
             a Gaussian prediction of all targets together, against the best constant one.
         test: True for each example to score. Probes are trained and tuned on the others alone.
         baseline: Features shaped [example, k]. The bits are then those that a cell adds to them.
+        fpr: The share of false positives at which `recall` is measured.
+        positive: The label whose `auroc` and `recall` are given. Of two, the default is the second
+            in sorted order. Of more, it is the mean over all.
         device: Where to compute. By default, where `x` is.
         progress: Show progress on standard error.
 
@@ -126,12 +145,13 @@ def v_information(
     targets = read_targets(y, groups, numeric, test)
     features = as_features("x", x, len(targets.codes))
     place = choose_device(device, features)
+    rates = partial(Rates, targets, OperatingPoint(fpr, positive))
     if protocol.startswith("paper"):
-        measured = _paper(features, targets, seed, place, progress, protocol == "paper-code")
+        measured = _paper(features, targets, rates, seed, place, progress, protocol == "paper-code")
     else:
-        measured = _calibrated(
-            features, cross_validation(targets, seed, place), seed, progress, baseline
-        )
+        cv = cross_validation(targets, seed, place)
+        own = None if numeric else rates(cv.order[cv.testing].cpu(), cv.scorers)
+        measured = _calibrated(features, cv, own, seed, progress, baseline)
     cautions = _find_warnings(features, targets)
     for caution in cautions:
         warnings.warn(caution, stacklevel=2)
@@ -141,7 +161,7 @@ def v_information(
 
 
 def _calibrated(
-    x: Features, cv: CrossValidation, seed: int, progress: bool, baseline: Any
+    x: Features, cv: CrossValidation, rates: Rates | None, seed: int, progress: bool, baseline: Any
 ) -> _Measured:
     device = cv.order.device
     null = fitting.constant_null(cv)
@@ -159,16 +179,17 @@ def _calibrated(
         permutations = inference.permute(labels, groups, seed, device)
     if permutations:
         size += 64 * len(permutations.pooling) ** 2 + 32000
-    work = partial(inference.score, cv, null, permutations)
+    work = partial(inference.score, cv, null, permutations, rates)
     scored = inference.Scored(*map_cells(work, x, size, device, progress))
     bits, low, high, p_value = inference.conclude(cv, null, scored, seed)
     rows, predicted = cv.order[cv.testing].cpu(), scored.predicted.movedim(-1, 0)
-    return _Measured(rows, scored.pointwise.T, predicted, (bits, low, high, p_value))
+    return _Measured(rows, scored.pointwise.T, predicted, (bits, low, high, p_value), scored.rates)
 
 
 def _paper(
     x: Features,
     targets: Targets,
+    rates_of: Callable[[Tensor, Tensor], Rates],
     seed: int,
     device: torch.device,
     progress: bool,
@@ -181,13 +202,17 @@ def _paper(
     test = schedule.test.cpu()
     truth, groups = torch.from_numpy(targets.codes)[test], targets.groups[test.numpy()]
 
-    def run(chunk: Chunk) -> tuple[Float[Tensor, "cell test"], Int[Tensor, "cell test"]]:
+    rates = rates_of(test, torch.zeros_like(test))
+
+    def run(chunk: Chunk) -> tuple[Tensor, ...]:
         p = paper.predict(schedule, chunk).cpu()
-        return (p[:, torch.arange(len(test)), truth] + paper.SMOOTHING).log2(), p.argmax(-1)
+        bits = (p[:, torch.arange(len(test)), truth] + paper.SMOOTHING).log2()
+        return bits, p.argmax(-1), rates(p.mT)
 
     size = paper.bytes_per_cell(schedule, d)
     null = map_cells(run, schedule.weights.new_zeros(len(x), d), size, device, False)[0].T
-    probe, predicted = (values.T for values in map_cells(run, x, size, device, progress))
+    *by_example, ranked = map_cells(run, x, size, device, progress)
+    probe, predicted = (values.T for values in by_example)
     # The null is trained on zeros, and learns too slowly to find skewed shares: any constant
     # features beat it. So a cell must also beat the best constant guess, smoothed in the same way.
     shares = (
@@ -196,7 +221,7 @@ def _paper(
     p_value = torch.maximum(
         *(flipped_p(probe - rival, groups, seed) for rival in (null, shares.log2()))
     )
-    return _Measured(test, probe - null, predicted, (*interval(probe - null, groups), p_value))
+    return _Measured(test, probe - null, predicted, (*interval(probe - null, groups), p_value), ranked)
 
 
 def _assemble(
@@ -224,6 +249,9 @@ def _assemble(
         right = measured.predicted == torch.from_numpy(targets.codes)[measured.rows, None]
         accuracy = right.double().mean(0).reshape(shape)
     pointwise, predicted = in_place(measured.pointwise), in_place(measured.predicted)
+    rates: dict[str, Any] = {}
+    for rate, values in zip(RATES, measured.rates.movedim(0, -1), strict=False):
+        rates |= named(rate, values.reshape(3, *shape))
     return Estimate(
         bits,
         low,
@@ -236,6 +264,7 @@ def _assemble(
         targets.names,
         name,
         cautions,
+        **rates,
     )
 
 
@@ -262,7 +291,7 @@ def _find_warnings(x: Features, targets: Targets) -> tuple[str, ...]:
             f"as examples {first} and {second}. A probe can learn one copy and be scored on its "
             "duplicate, which invents bits and significance. Give copies one group, or drop them."
         )
-    return tuple(found)
+    return (*found, *drift_warning(x, targets))
 
 
 def _repeated_rows(x: Features, targets: Targets) -> list[list[int]]:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from mechprobe.probes.calibrated.standardise import Limit, clip_outliers, standa
 from mechprobe.probes.features import Chunk, as_features, choose_device, map_cells
 from mechprobe.probes.targets import read_numbers, read_targets
 from mechprobe.stats.groups import encode
+from mechprobe.stats.operating_point import DEFAULT_FPR, in_order
+from mechprobe.stats.rates import highest, log_odds
 
 _FIELDS = ("weight", "bias", "constant", "doubt", "centre", "metric", "reach", "outlier_doubt")
 
@@ -29,12 +32,14 @@ class LinearProbe:
     indexing picks cells. Where nothing beat a constant on held-out examples, `weight` is 0.
 
     Attributes:
-        labels: The classes, or the names of the targets.
+        labels: The classes, sorted, or the names of the targets.
         constant: What is predicted with no features: the labels' shares, or the targets' means.
         doubt: The weight that `bits` gives to `constant`, which bounds a mistake's cost.
         centre: A row is an outlier if `(x - centre) * metric` is longer than `reach`. `bits` then
             clips it, and its doubt is `outlier_doubt`.
         means: For classes, each label's mean activation.
+        threshold: For classes, the `log_odds` above which each label is flagged. Held-out training
+            examples set it, for the false-positive rate that the probe was fitted with.
         covariance: For numbers, that of the probe's held-out errors.
         constant_covariance: For numbers, that of the constant's errors.
     """
@@ -51,6 +56,7 @@ class LinearProbe:
     means: Float[Tensor, "*cell label d_model"] | None = None
     covariance: Float[Tensor, "*cell label label"] | None = None
     constant_covariance: Float[Tensor, "*cell label label"] | None = None
+    threshold: Float[Tensor, "*cell label"] | None = None
 
     @property
     def numeric(self) -> bool:
@@ -78,6 +84,10 @@ class LinearProbe:
         if self.numeric:
             raise MechprobeError("This probe predicts numbers, so it has no classes. Use predict.")
         return self._linear(self._read(x)).softmax(-1).float()
+
+    def log_odds(self, x: Any) -> Float[Tensor, "*example label"]:
+        """Those of each label against the rest. Unlike probabilities, they never round to a tie."""
+        return log_odds(self._linear(self._read(x)))
 
     def predict(self, x: Any) -> Any:
         """An array of the likeliest labels, or a tensor with a last axis of targets."""
@@ -195,6 +205,7 @@ def fit_linear_probes(
     *,
     numeric: bool = False,
     by_fold: bool = False,
+    fpr: float = DEFAULT_FPR,
     device: str | torch.device | None = None,
     progress: bool = False,
 ) -> FittedProbes:
@@ -207,14 +218,19 @@ def fit_linear_probes(
     place = choose_device(device, features)
     cv = cross_validation(targets, seed, place, by_fold, final=True)
     size = fitting.bytes_per_cell(cv, features.shape[-1])
-    tensors = map_cells(lambda chunk: _frozen_tensors(cv, chunk), features, size, place, progress)
-    names = (*_FIELDS, *(("covariance", "constant_covariance") if numeric else ("means",)))
+    parts = map_cells(partial(_frozen_tensors, cv, fpr), features, size, place, progress)
+    extra = ("covariance", "constant_covariance") if numeric else ("means", "threshold")
+    tensors, labels = dict(zip((*_FIELDS, *extra), parts, strict=True)), targets.names
+    if not numeric:
+        labels = tuple(in_order(labels))
+        order = list(map(targets.names.index, labels))
+        tensors |= {n: tensors[n][:, :, order] for n in ("weight", "bias", "constant", *extra)}
     *others, probe = (
         LinearProbe(
-            targets.names,
+            labels,
             **{
                 name: values[:, p].reshape(features.shape[1:-1] + values.shape[2:]).contiguous()
-                for name, values in zip(names, tensors, strict=True)
+                for name, values in tensors.items()
             },
         )
         for p in range(len(cv.tune))
@@ -225,7 +241,7 @@ def fit_linear_probes(
     )
 
 
-def _frozen_tensors(cv: CrossValidation, x: Chunk) -> list[Tensor]:
+def _frozen_tensors(cv: CrossValidation, fpr: float, x: Chunk) -> list[Tensor]:
     """A `LinearProbe`'s tensors, each shaped [cell, probe, ...]."""
     null, scaled = fitting.constant_null(cv), standardise(cv, x)
     scores = fitting.candidate_scores(cv, scaled.values)
@@ -251,7 +267,9 @@ def _frozen_tensors(cv: CrossValidation, x: Chunk) -> list[Tensor]:
         weight, bias = (values - values.mean(2, keepdim=True) for values in (weight, bias))
         members = cv.targets.T * cv.tune[:, None]
         members = members / members.sum(2, keepdim=True)
-        extra = [(members @ x[:, None, cv.order].double()).float()]
+        logits = fit.readout.apply(scores) + fit.readout.bias[..., None]
+        threshold = _threshold(cv, logits, fpr).where(useful[..., None], torch.inf)
+        extra = [(members @ x[:, None, cv.order].double()).float(), threshold]
     # The bias makes up for the rounded weights, which matters where activations lie far from 0.
     weight = weight.float()
     bias = bias - (weight.double() @ scaled.mean[..., None])[..., 0]
@@ -260,3 +278,12 @@ def _frozen_tensors(cv: CrossValidation, x: Chunk) -> list[Tensor]:
     outlier_doubt = scaled.outlier_doubt[:, 0].expand_as(doubt)
     limit = [centre.float(), metric.float(), reach[..., 0], outlier_doubt]
     return [weight, bias.float(), constant, doubt, *limit, *extra]
+
+
+def _threshold(
+    cv: CrossValidation, logits: Float[Tensor, "cell probe label example"], fpr: float
+) -> Float[Tensor, "cell probe label"]:
+    """The log odds that a new negative exceeds with a chance of `fpr`, or else the highest seen."""
+    negatives = (cv.tune[:, None] * (1 - cv.targets.T)).bool()
+    place = (fpr * (negatives.sum(-1) + 1).double()).long().clamp(min=1)
+    return highest(log_odds(logits.mT).mT, negatives, place)[..., 0]

@@ -74,6 +74,22 @@ def check_labels(y: Any, groups: Any = None) -> None:
         )
 
 
+def rare_labels(y: Any, groups: Any = None, test: Any = None) -> list[Any]:
+    """The labels with too few training groups to probe, if the others make a task without them.
+
+    They don't if the rare ones hold most of the examples, or are the values of a quantity.
+    `check_labels` then refuses them.
+    """
+    labels, names = encode("y", y)
+    members = encode_groups(groups, len(labels))
+    train = np.ones(len(labels), dtype=bool) if test is None else ~np.asarray(test, dtype=bool)
+    met = np.unique(np.stack([labels, members])[:, train], axis=1)[0]
+    rare = np.bincount(met, minlength=len(names)) < MIN_PER_LABEL
+    if (~rare).sum() < 2 or rare[labels].mean() > 0.5 or looks_continuous(names):
+        return []
+    return [names[code] for code in np.flatnonzero(rare)]
+
+
 def assign_folds(labels: Codes, groups: Codes, seed: int) -> Codes:
     """Deal whole groups into folds that each get a like share of every label."""
     tally = _tally(labels, groups)

@@ -52,6 +52,11 @@ class CrossValidation:
         """How many probes leave a fold out."""
         return len(self.tune) - self.final
 
+    @property
+    def scorers(self) -> Int[Tensor, " scored"]:
+        """The probe that scores each of the `testing` examples, on the CPU."""
+        return torch.repeat_interleave(torch.tensor([rows.stop - rows.start for rows in self.scored]))
+
     def held_out(
         self, values: Float[Tensor, "cell probe *rest example"]
     ) -> Float[Tensor, "cell *rest scored"]:

@@ -25,6 +25,7 @@ from mechprobe.probes.calibrated.readout import Fit, log_density
 from mechprobe.probes.calibrated.ridge import factor_, gram_matrix, penalise, penalties, trace
 from mechprobe.probes.calibrated.standardise import standardise
 from mechprobe.probes.features import Chunk
+from mechprobe.probes.ranking import Rates
 from mechprobe.stats.groups import Codes, encode
 from mechprobe.stats.intervals import Z_95, PerCell, interval
 from mechprobe.stats.seeds import generator
@@ -65,6 +66,7 @@ class Scored(NamedTuple):
     wrong example would cost, and `inflation` is the mean design effect. `log_ratio` is the log
     likelihood ratio of probe to null. `observed` is the permutation test's statistic, and
     `permuted` its largest in a chunk of cells under each permutation. Both are 0 without that test.
+    `rates` holds the AUROC and the recall, for classes.
     """
 
     pointwise: Float[Tensor, "cell scored"]
@@ -73,12 +75,13 @@ class Scored(NamedTuple):
     mistake: PerCell
     inflation: PerCell
     log_ratio: PerCell
+    rates: Float[Tensor, "cell rate 3"]
     observed: PerCell
     permuted: Float[Tensor, "chunk permutation"]
 
 
 @torch.inference_mode()
-def score(cv: CrossValidation, null: Null, permutations: Permutations | None, x: Chunk) -> Scored:
+def score(cv: CrossValidation, null: Null, permutations: Permutations | None, rates: Rates | None, x: Chunk) -> Scored:
     """Score every example with the probe that never saw it."""
     scaled = standardise(cv, x, null.basis)
     fit, _ = calibrate(cv, null, candidate_scores(cv, scaled.values), scaled.doubt)
@@ -103,13 +106,15 @@ def score(cv: CrossValidation, null: Null, permutations: Permutations | None, x:
     fits = (
         fit_by_labelling(permutations, scaled.values) if permutations else bits.new_zeros(len(x), 2)
     )
+    instability = (owed / bits.var(1)).nan_to_num(0).clamp(max=1)
     return Scored(
         pointwise=bits,
         predicted=predicted,
-        instability=(owed / bits.var(1)).nan_to_num(0).clamp(max=1),
+        instability=instability,
         mistake=mistake,
         inflation=inflation.mean(1),
         log_ratio=log_ratio(cv, null.fit, bits * math.log(2), scaled.values),
+        rates=rates(expected, 1 + instability.cpu()) if rates else bits.new_zeros(len(x), 0, 3),
         observed=fits[:, 0].clone(),
         permuted=fits[:, 1:].amax(0, keepdim=True),
     )
