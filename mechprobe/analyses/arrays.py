@@ -19,6 +19,7 @@ from mechprobe.probes.features import as_features
 from mechprobe.probes.targets import read_numbers
 from mechprobe.results.activations import Activations
 from mechprobe.stats.groups import encode
+from mechprobe.stats.shared_values import value_keys
 
 
 def as_activations(
@@ -70,6 +71,9 @@ def as_activations(
     members = None if groups is None else _texts("groups", groups)
     excerpts = [""] * count if texts is None else _texts("texts", texts)
     sides = None if is_test is None else _sides(is_test)
+    if targets and members is None and sides is None:
+        keys = value_keys(zip(*targets.values(), strict=True))
+        members = [f"like-{key}" for key in keys] if len(set(keys)) < count else None
     for option, given, needed in (
         ("layers", numbers, values.shape[2]),
         ("positions", names and set(names), values.shape[3]),

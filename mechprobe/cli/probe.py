@@ -24,6 +24,7 @@ from mechprobe.errors import MechprobeError
 from mechprobe.locations.positions import LAST
 from mechprobe.locations.spans import QUESTION
 from mechprobe.probes.protocols import check_protocol
+from mechprobe.stats.operating_point import DEFAULT_FPR
 
 if TYPE_CHECKING:
     from mechprobe.analyses.probing.probe import Probe
@@ -31,7 +32,10 @@ if TYPE_CHECKING:
     from mechprobe.tasks.task import Task
 
 _SAVED = ".safetensors"
-_WITHOUT_MODEL = ("tasks", "out", "protocol", "seed", "controls", "only_controls", "memory_gb")
+_WITHOUT_MODEL = (
+    *("tasks", "out", "protocol", "seed", "controls", "only_controls"),
+    *("fpr", "positive", "memory_gb"),
+)
 
 
 def probe(
@@ -52,6 +56,8 @@ def probe(
     erase_layers: str | None = None,
     erase_onward: bool = False,
     erase_positions: str | None = None,
+    fpr: float = DEFAULT_FPR,
+    positive: str | None = None,
     seed: int = 0,
     keep_activations: bool = False,
     reading: ReadingFlags = Reading(),
@@ -69,9 +75,10 @@ def probe(
         task: Only the tasks with these names.
         protocol: Any of calibrated, paper and paper-code. One capture serves them all.
         template: For a question and evidence: the prompt, with {evidence} and then {question}.
-        controls: Add shuffled labels, random weights, a bag of tokens and prompt length.
+        controls: Add shuffled labels, random weights, a bag of tokens, prompt length and the
+            token that is read.
         only_controls: Add just these: shuffled_labels, random_weights, beyond_tokens,
-            bag_of_tokens or prompt_length.
+            bag_of_tokens, prompt_length or token_identity.
         false_answer: One for each task. Also map the task with this in place of its true answer.
             If that reads the same, the map shows which word was named, and not whether it is true.
         patch: Also patch each cell with its twin's activation, and say whether it is used.
@@ -84,6 +91,9 @@ def probe(
         erase_onward: Erase from each layer to the last.
         erase_positions: The tokens to erase at, as in --positions. The default is the question, or
             the last token where there is none. all takes in the evidence and the answer.
+        fpr: The share of false positives at which recall is measured.
+        positive: The label whose AUROC and recall are given. Of two, the default is the second in
+            sorted order. Of more, it is the mean over all.
         seed: Fixes the splits and the controls.
         keep_activations: Save each capture in the output folder.
     """
@@ -119,6 +129,8 @@ def probe(
             patch=patch_method or patch or max_pairs is not None,
             max_pairs=max_pairs,
             usage=usage if erasing else None,
+            fpr=fpr,
+            positive=positive,
             seed=seed,
         )
         for name in several("--protocol", protocol)
@@ -163,6 +175,8 @@ def _transfers(probes: "Sequence[Probe]", tested: "Sequence[Task]") -> "list[Tra
             each.positions,
             template=each.template,
             drop_unmatched=each.drop_unmatched,
+            fpr=each.fpr,
+            positive=each.positive,
             seed=each.seed,
             test=dataclasses.replace(task, name=name),
         )
@@ -178,5 +192,5 @@ def _check_saved(given: Mapping[str, Any]) -> None:
         if (name, given[name]) not in (("positions", QUESTION), ("erase_positions", QUESTION)):
             raise MechprobeError(
                 f"Kept activations are probed as they were captured, so {flag(name)} doesn't "
-                "apply. They take --protocol, --seed, --controls and --memory-gb."
+                "apply. They take --protocol, --seed, --controls, --fpr, --positive and --memory-gb."
             )

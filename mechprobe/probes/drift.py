@@ -24,7 +24,9 @@ def drift_warning(x: Features, targets: Targets) -> list[str]:
     What the targets explain of the features is taken out first, or any sorted file would count.
     """
     apart = torch.from_numpy(np.diff(targets.groups) != 0)
-    in_blocks = not targets.numeric and np.count_nonzero(np.diff(targets.codes)) < len(targets.names)
+    in_blocks = not targets.numeric and np.count_nonzero(np.diff(targets.codes)) < len(
+        targets.names
+    )
     if apart.sum() < _FEWEST_NEIGHBOURS or in_blocks or targets.test is not None:
         return []
     y = torch.from_numpy(targets.values - targets.values.mean(0))

@@ -116,7 +116,8 @@ def v_information(
         y: A label per example, as text or numbers.
         protocol: `calibrated`, or Ju et al.'s as they describe it (`paper`) or ran it
             (`paper-code`).
-        groups: A group per example. No group straddles a split.
+        groups: A group per example. No group straddles a split. By default, examples that share
+            an exact value of a continuous target form one.
         seed: With `y` and `groups`, it fixes the splits, so that two estimates can be paired.
         numeric: `y` holds quantities, shaped [example] or [example, target]. The bits are those of
             a Gaussian prediction of all targets together, against the best constant one.
@@ -221,7 +222,9 @@ def _paper(
     p_value = torch.maximum(
         *(flipped_p(probe - rival, groups, seed) for rival in (null, shares.log2()))
     )
-    return _Measured(test, probe - null, predicted, (*interval(probe - null, groups), p_value), ranked)
+    return _Measured(
+        test, probe - null, predicted, (*interval(probe - null, groups), p_value), ranked
+    )
 
 
 def _assemble(

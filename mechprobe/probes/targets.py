@@ -10,6 +10,7 @@ from torch import Tensor
 from mechprobe.errors import MechprobeError
 from mechprobe.probes.splits import MIN_EXAMPLES, MIN_PER_LABEL, check_labels
 from mechprobe.stats.groups import Codes, encode, encode_groups
+from mechprobe.stats.shared_values import value_keys
 
 # The covariance of several targets needs a few examples for each.
 _EXAMPLES_PER_TARGET = 5
@@ -39,6 +40,8 @@ def read_targets(y: Any, groups: Any = None, numeric: bool = False, test: Any = 
         values = read_numbers(y)
         codes = np.unique(values, axis=0, return_inverse=True)[1].reshape(-1)
         names = list(getattr(y, "columns", range(values.shape[1])))
+        if groups is None and test is None:
+            groups = value_keys(values.tolist())
         members = encode_groups(groups, len(codes))
         _check_numbers(values, members, names)
     else:

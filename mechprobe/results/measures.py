@@ -93,6 +93,7 @@ STANDARD = {
         VERDICT,
         Measure("accuracy", "", "Accuracy", maximum=1, percent=True, subtracts=True),
         Measure("auroc", "", "AUROC", True, centre=0.5, least=0.5, subtracts=True),
+        Measure("recall", "", "Recall", maximum=1, percent=True),
         Measure("r2", "", "R²", maximum=1, subtracts=True),
         Measure("spearman", "", "Rank correlation", True, least=1),
         Measure("rank", "", "Median rank of the answer"),

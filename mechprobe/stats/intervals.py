@@ -59,7 +59,8 @@ def ratio_interval(
         total = below.sum(0)
         ratio = above.sum(0) / total
         off, doubt = (
-            _scaled_residuals(sums, counts, alpha) / total for sums in (above - ratio * below, below)
+            _scaled_residuals(sums, counts, alpha) / total
+            for sums in (above - ratio * below, below)
         )
         # The ends lie at ratio + d, where |d| = |off - d doubt|: a quadratic in d.
         room, tilt = 1 - doubt.square().sum(0), (off * doubt).sum(0)

@@ -1,8 +1,7 @@
 """Which label a detector looks for, and how many false positives it is allowed."""
 
 import math
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -51,10 +50,9 @@ class OperatingPoint:
         shown = ", ".join(map(repr, known[:12])) + ", ..." * (len(known) > 12)
         raise MechprobeError(f"positive can't be {self.positive!r}. Give one of {shown}.")
 
-    def negatives(self, labels: Sequence[Any]) -> int:
-        """The fewest negatives that any positive label has, among examples with these labels."""
-        counts = Counter(labels)
-        return len(labels) - max(counts[name] for name in self.positives(labels))
+    def negatives(self, labels: Iterable[Any], counts: Mapping[Any, int]) -> int:
+        """The fewest negatives of any positive among `labels`, given each label's examples."""
+        return sum(counts.values()) - max(counts.get(name, 0) for name in self.positives(labels))
 
     def title(self, labels: Iterable[Any]) -> str:
         """As in `of "1" at 1% false positives`."""

@@ -54,13 +54,19 @@ def _activations_2(record: dict[str, Any]) -> dict[str, Any]:
     return record | added | {"attributes": attributes}
 
 
+def _probes_2(record: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 had no thresholds, and its checksum covered only these fields and the tensors."""
+    checked = ["sites", "layers", "positions", "labels", "folds", "groups", "digests"]
+    return record | {"checked": checked}
+
+
 RESULT = Format("result", (result_2, result_3))
 CELLS = Format("cells table")
 SWEEP_TABLE = Format("sweep table")
 REPLIES = Format("replies table", (_only_adds,))
 ACTIVATIONS = Format("activations", (_activations_2,))
 ADAPTER = Format("adapter", (_only_adds,))
-PROBES = Format("probes")
+PROBES = Format("probes", (_probes_2,))
 TOY = Format("toy")
 TOY_SUMMARY = Format("toy summary")
 TASKS = Format("task file", (_only_adds,))

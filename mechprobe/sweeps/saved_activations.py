@@ -43,7 +43,7 @@ def probe_saved(
             if runs.setdefault(run.key, run) is not run or resume(run):
                 continue
             try:
-                estimates = estimates or Estimates(acts, analysis.seed, runtime)
+                estimates = estimates or Estimates(acts, analysis.seed, runtime, analysis.point)
                 result = analysis.of_activations(estimates)
             except MechprobeError as error:
                 _log.error("mechprobe: %s: %s", file, error)

@@ -1,13 +1,15 @@
 """Twins: examples that differ only in their answer.
 
 A probe that is trained on one twin and tested on another knows the wording already, and its bits
-are not those of new text. So where a task has no groups, its twins and repeats become groups.
+are not those of new text. So where a task has no groups, its twins and repeats become groups,
+and so do examples that share an exact value of a continuous target.
 """
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
+from mechprobe.stats.shared_values import value_keys
 from mechprobe.tasks.findings import count, members
 from mechprobe.tasks.matching import WORD, is_verdict, plain, spans
 from mechprobe.tasks.task import Task
@@ -29,6 +31,16 @@ def effective_groups(task: Task) -> tuple[list[str] | None, list[str]]:
         return list(task.groups), []
     repeats = repeat_keys(task)
     twins, notes = twin_keys(task), list[str]()
+    if task.targets and task.is_test is None:
+        alike = value_keys(zip(*task.targets.values(), strict=True), twins)
+        if alike != twins and can_split(task, alike):
+            first = next(own for own in members(alike).values() if len(own) > 1)
+            note = (
+                f"grouped the examples that share an exact target (such as {task.numbered(first)}), "
+                f"as no groups are given. That makes {count(set(alike), 'group')}. To choose them "
+                'yourself, give a "group" column.'
+            )
+            return _named(task, alike)[0], [note]
     for keys in (twins, repeats) if twins != repeats else (repeats,):
         if not (sets := [own for own in members(keys).values() if len(own) > 1]):
             break

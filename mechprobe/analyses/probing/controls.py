@@ -20,11 +20,13 @@ from mechprobe.progress import stage
 from mechprobe.results.schema import with_attributes, with_sentences, with_stack
 
 RANDOM_WEIGHTS = "random_weights"
+TOKEN_IDENTITY = "token_identity"
 _MAPS = ("shuffled_labels", RANDOM_WEIGHTS, "beyond_tokens")
-CONTROLS = (*_MAPS, "bag_of_tokens", "prompt_length")
+CONTROLS = (*_MAPS, "bag_of_tokens", "prompt_length", TOKEN_IDENTITY)
 
 # By name: a number or a vector per example, or a function that gives one from a prompt's ids.
 Baselines = Mapping[str, Any]
+Embedding = Float[Tensor, "vocab d_model"]
 
 
 def as_controls(controls: bool | str | Iterable[str]) -> tuple[str, ...]:
@@ -43,6 +45,7 @@ def add_controls(
     names: Iterable[str],
     baselines: Mapping[str, Float[np.ndarray, "example k"]],
     random: Callable[[], Estimates] | None,
+    embedding: Embedding | None,
 ) -> xr.Dataset:
     """Add the controls that these activations allow. One that fails leaves the map, and says so."""
     # The paper's probe would hardly learn from counts, and a weak baseline flatters the model.
@@ -56,9 +59,10 @@ def add_controls(
         maps["beyond_tokens"] = lambda: own.estimate(strong, baseline=bag_of_tokens(ids))
         for features in (bag_of_tokens, prompt_length):
             alone[features.__name__] = partial(_of_text, own, strong, features, ids)
+        alone[TOKEN_IDENTITY] = partial(token_identity, own, strong, embedding)
     maps, alone = ({n: f for n, f in some.items() if n in names} for some in (maps, alone))
     if baselines:
-        held = {name: values[own.acts.held_out] for name, values in baselines.items()}
+        held = {name: values[own.examples.rows] for name, values in baselines.items()}
         alone |= {name: partial(own.estimate, strong, x=x) for name, x in held.items()}
         together = np.concatenate(list(held.values()), 1)
         maps["beyond_baselines"] = partial(own.estimate, strong, baseline=together)
@@ -75,7 +79,8 @@ def add_controls(
 
 
 def _shuffled(own: Estimates, protocol: str) -> Estimate:
-    shuffled = shuffle_labels(own.y, own.groups, own.seed, numeric=own.numeric)
+    examples = own.examples
+    shuffled = shuffle_labels(examples.y, examples.groups, own.seed, numeric=examples.numeric)
     return own.estimate(protocol, y=shuffled)
 
 
@@ -96,6 +101,38 @@ def _measured(
             failures.append(f"The control {name} failed, and is left out: {cause}")
             logging.getLogger(__name__).warning("%s", failures[-1])
     return measured
+
+
+def token_identity(own: Estimates, protocol: str, embedding: Embedding | None) -> Estimate:
+    """The most that the token which is read gives away, at any position, with no context.
+
+    Its id is probed one-hot, and as its embedding, which carries over to tokens that training never
+    met. With no model at hand, a cell that depends on its token alone stands in for the embedding.
+    """
+    ids, ranges = own.held(own.acts.input_ids), own.held(own.acts.token_ranges)
+    found = []
+    for position, spans in enumerate(zip(*ranges, strict=True)):
+        read = [tuple(row[start:stop]) for row, (start, stop) in zip(ids, spans, strict=True)]
+        if len(set(read)) == 1:
+            continue
+        views = [bag_of_tokens(read)]
+        if embedding is None:
+            views += _free_of_context(own.values[:, :, 0, position], read)
+        else:
+            views.append(torch.stack([embedding[list(tokens)].float().mean(0) for tokens in read]))
+        found += [own.estimate(protocol, x=x.detach().cpu(), progress=False) for x in views]
+    found = found or [own.estimate(protocol, x=torch.zeros(len(ids), 1), progress=False)]
+    return max(found, key=lambda estimate: float(estimate.bits))
+
+
+def _free_of_context(
+    values: Float[Tensor, "example site *feature"], read: Sequence[tuple[int, ...]]
+) -> list[Float[Tensor, "example feature"]]:
+    """The sites whose activations are the same wherever a token recurs."""
+    firsts: dict[tuple[int, ...], int] = {}
+    first = [firsts.setdefault(tokens, example) for example, tokens in enumerate(read)]
+    sites = values.flatten(2).unbind(1) if len(firsts) < len(read) else ()
+    return [x for x in sites if torch.allclose(x, x[first], rtol=1e-3, atol=1e-6)]
 
 
 def bag_of_tokens(input_ids: Sequence[Sequence[int]]) -> Float[Tensor, "example vocabulary"]:

@@ -16,11 +16,14 @@ from mechprobe.analyses.probing.controls import (
     CONTROLS,
     RANDOM_WEIGHTS,
     Baselines,
+    Embedding,
     add_controls,
     as_controls,
     own_baselines,
 )
-from mechprobe.analyses.probing.estimates import Estimates, probe_targets
+from mechprobe.analyses.probing.detecting import Detecting
+from mechprobe.analyses.probing.estimates import Estimates
+from mechprobe.analyses.probing.examples import examples_of
 from mechprobe.analyses.study import Edits, Setup, Study
 from mechprobe.edits.erase import Erase
 from mechprobe.engine.runtime import DEFAULT_MEMORY_GB, Runtime
@@ -31,11 +34,10 @@ from mechprobe.locations.spans import QUESTION
 from mechprobe.models.loading.from_weights import with_random_weights
 from mechprobe.models.loading.load import ModelSource
 from mechprobe.probes.protocols import check_protocol, estimator_name
-from mechprobe.probes.targets import read_targets
 from mechprobe.progress import stage
 from mechprobe.results.activations import Activations
 from mechprobe.results.schema import attribute, with_attributes, with_sentences
-from mechprobe.tasks.audit.labels import check_classes
+from mechprobe.stats.operating_point import DEFAULT_FPR
 from mechprobe.tasks.task import Task
 
 
@@ -55,6 +57,8 @@ def probe(
     patch: bool | str = False,
     max_pairs: int | None = None,
     usage: Erase | None = None,
+    fpr: float = DEFAULT_FPR,
+    positive: str | None = None,
     seed: int = 0,
     batch_size: int | None = None,
     memory_gb: float = DEFAULT_MEMORY_GB,
@@ -68,8 +72,9 @@ def probe(
         protocol: `calibrated`, `paper` or `paper-code`.
         sites: As in `capture`, like `layers`, `positions`, `edits`, `template`, `drop_unmatched`,
             `batch_size` and `memory_gb`.
-        controls: Add shuffled labels, a bag of tokens, prompt length, the bits beyond that bag
-            and, given a model, random weights. Or name some, such as `["bag_of_tokens"]`.
+        controls: Add shuffled labels, a bag of tokens, prompt length, the token that is read, the
+            bits beyond that bag and, given a model, random weights. Or name some, such as
+            `["bag_of_tokens", "token_identity"]`.
         baselines: Your own features, by name: [example] or [example, k], or a function of one
             prompt's token ids. Each is probed alone, and the map is probed beyond them all.
         patch: Also patch each cell with its twin's activation, and give it a `verdict`: held,
@@ -77,15 +82,19 @@ def probe(
         max_pairs: Patch at most this many pairs, spread over the groups. The default is 60.
         usage: Test whether the model uses the label, by erasing it at each of this `Erase`'s
             layers in turn. Without layers, at six.
+        fpr: The share of false positives at which `recall` is measured.
+        positive: The label whose `auroc` and `recall` are given. Of two, the default is the second
+            in sorted order. Of more, it is the mean over all.
         seed: Fixes the splits, the controls and the placebo. An `Erase` has its own seed too.
         progress: Show progress on standard error.
 
     Returns:
-        A dataset with `bits`, `low`, `high`, `accuracy` and `p_value` for each cell. For numeric
-        targets it has `r2` in place of `accuracy`.
+        A dataset with `bits`, `low`, `high`, `p_value`, `accuracy`, `auroc` and `recall` for each
+        cell. For numeric targets, `r2` replaces the last three. A label that is too rare to probe
+        is left out, and a note counts its examples.
 
     Raises:
-        MechprobeError: The task has too few examples of a label, or a prompt lacks a position.
+        MechprobeError: The task has too few examples, or a prompt lacks a position.
 
     Example:
         mp.probe(model, task, sites="resid_post", positions=["answer", "last"]).bits
@@ -102,6 +111,8 @@ def probe(
         patch=patch,
         max_pairs=max_pairs,
         usage=usage,
+        fpr=fpr,
+        positive=positive,
         seed=seed,
     )
     if isinstance(model, Activations):
@@ -111,16 +122,15 @@ def probe(
                 "Activations are probed as they were captured. Give the task, sites, layers, "
                 "positions, edits and template to capture; patch and usage need a model."
             )
-        return analysis.of_activations(
-            Estimates(model, analysis.seed, Runtime(batch_size, memory_gb, progress))
-        )
+        runtime = Runtime(batch_size, memory_gb, progress)
+        return analysis.of_activations(Estimates(model, analysis.seed, runtime, analysis.point))
     if task is None:
         raise MechprobeError("probe needs a task: probe(model, task), or else probe(activations).")
     return analysis(model, task, edits, batch_size, memory_gb, progress)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Probe(Analysis):
+class Probe(Detecting):
     """`probe` as a value, with that function's options."""
 
     protocol: str = "calibrated"
@@ -167,19 +177,8 @@ class Probe(Analysis):
 
     def check(self, setup: Setup) -> None:
         super().check(setup)
-        task = setup.task
-        if not task.labels and not setup.targets:
-            raise MechprobeError(
-                f'Task "{task.name}" has no labels, so a probe has nothing to predict. Name a '
-                "column of classes with --label (label=), or of numbers with --target (target=)."
-            )
         check_protocol(self.protocol, bool(setup.targets))
-        check_classes(task)
-        try:
-            y = probe_targets(task.labels, setup.targets)
-            read_targets(y, setup.groups, bool(setup.targets), setup.is_test)
-        except MechprobeError as error:
-            raise MechprobeError(f'Task "{task.name}": {error}') from None
+        examples_of(setup).check(self.point)
         own_baselines(self.baselines, setup.prompts.input_ids)
         if patching := self._patching:
             patching.check(setup)
@@ -203,25 +202,29 @@ class Probe(Analysis):
         return inputs | {"estimator": estimator_name(self.protocol)}
 
     def run(self, study: Study) -> xr.Dataset:
-        result = self.of_activations(self._estimates(study), partial(self._untrained, study))
+        untrained, embedding = partial(self._untrained, study), study.model.hooked.W_E
+        result = self.of_activations(self._estimates(study), untrained, embedding)
         if self.patch:
             result = with_verdicts(result, study, self.seed, str(self.patch), self.max_pairs)
         return result if self.usage is None else self._with_usage(result, study, self.usage)
 
     def of_activations(
-        self, own: Estimates, random: Callable[[], Estimates] | None = None
+        self,
+        own: Estimates,
+        random: Callable[[], Estimates] | None = None,
+        embedding: Embedding | None = None,
     ) -> xr.Dataset:
         """The map of activations that are at hand. `random` gives those of random weights."""
         baselines = own_baselines(self.baselines, own.acts.input_ids)
         result = own.result(self.protocol)
         return add_controls(
-            result, own, self.protocol, as_controls(self.controls), baselines, random
+            result, own, self.protocol, as_controls(self.controls), baselines, random, embedding
         )
 
     def _estimates(self, study: Study) -> Estimates:
         return study.once(
-            ("estimates", self.seed),
-            lambda: Estimates(activations_of(study), self.seed, study.runtime),
+            ("estimates", self.seed, self.point),
+            lambda: Estimates(activations_of(study), self.seed, study.runtime, self.point),
         )
 
     def _untrained(self, study: Study) -> Estimates:

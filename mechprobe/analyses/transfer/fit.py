@@ -1,11 +1,12 @@
 """`fit_probes`: fit the map's probes, and keep them."""
 
 import dataclasses
+from collections import Counter
 from typing import Any
 
 from mechprobe.analyses.capture import activations_of
-from mechprobe.analyses.probing.estimates import probe_targets
-from mechprobe.analyses.study import Edits, Scope, Setup, Study
+from mechprobe.analyses.probing.examples import examples_of
+from mechprobe.analyses.study import Edits, Scope, Study
 from mechprobe.analyses.transfer.frozen import Probes, Training
 from mechprobe.analyses.transfer.matching import digests_of, fingerprints_of
 from mechprobe.engine.runtime import DEFAULT_MEMORY_GB, Runtime
@@ -15,10 +16,9 @@ from mechprobe.locations.positions import PositionsLike
 from mechprobe.models.loading.load import ModelSource, load_model
 from mechprobe.probes.linear import fit_linear_probes
 from mechprobe.probes.protocols import check_protocol, estimator_name
-from mechprobe.probes.targets import read_targets
 from mechprobe.results.activations import Activations
 from mechprobe.results.schema import versions
-from mechprobe.tasks.audit.labels import check_classes
+from mechprobe.stats.operating_point import DEFAULT_FPR, OperatingPoint
 from mechprobe.tasks.task import Task
 
 # The only protocol whose probes can be frozen.
@@ -36,6 +36,7 @@ def fit_probes(
     template: str | None = None,
     drop_unmatched: bool = False,
     protocol: str = "calibrated",
+    fpr: float = DEFAULT_FPR,
     seed: int = 0,
     batch_size: int | None = None,
     memory_gb: float = DEFAULT_MEMORY_GB,
@@ -48,13 +49,15 @@ def fit_probes(
     Args:
         model: What `load_model` returns or takes; or activations, with no task.
         task: One task, with labels or numeric targets.
-        protocol: Only `calibrated` probes can be kept. The other options are as in `probe`.
+        protocol: Only `calibrated` probes can be kept.
+        fpr: The share of false positives that each probe's `threshold` is set for. The other
+            options are as in `probe`.
 
     Returns:
         The probes. `at` gives one, `save` writes them, and `transfer` tests them on other data.
 
     Raises:
-        MechprobeError: The task has too few examples of a label, or a prompt lacks a position.
+        MechprobeError: The task has too few examples, or a prompt lacks a position.
 
     Example:
         mp.fit_probes(model, task, sites="resid_post", layers=[12], positions="last").at().weight
@@ -62,25 +65,32 @@ def fit_probes(
     runtime = Runtime(batch_size, memory_gb, progress)
     scope = Scope(sites, layers, positions, template=template, drop_unmatched=drop_unmatched)
     check_protocol(protocol)
+    fpr = OperatingPoint(fpr).fpr
     if protocol != PROTOCOL:
         raise MechprobeError(f'Probes of "{protocol}" can\'t be kept. Use protocol="{PROTOCOL}".')
     if isinstance(model, Activations):
         check_as_captured(task, edits, scope)
-        return fit_on(model, seed, runtime)
+        return fit_on(model, seed, runtime, fpr)
     task = given_task("fit_probes", task)
     study = Study(load_model(model), task, edits, scope, runtime)
-    check_fits(study)
-    return fit_on(activations_of(study), seed, runtime)
+    examples_of(study, training=True)
+    return fit_on(activations_of(study), seed, runtime, fpr)
 
 
-def fit_on(acts: Activations, seed: int, runtime: Runtime) -> Probes:
+def fit_on(acts: Activations, seed: int, runtime: Runtime, fpr: float) -> Probes:
     """Fit on the examples that are neither test rows nor ones that an erasure was fitted on."""
-    rows = [i for i in acts.held_out if not (acts.is_test and acts.is_test[i])]
+    examples = examples_of(acts, training=True)
+    rows, y, groups = examples.rows, examples.y, examples.groups
     values = acts.by_cell if len(rows) == len(acts.values) else acts.by_cell[rows]
-    groups = acts.groups and [acts.groups[i] for i in rows]
-    y = _checked_targets(acts.attributes["task"], acts, rows, groups)
     fitted = fit_linear_probes(
-        values, y, groups, seed, numeric=bool(acts.targets), by_fold=True, progress=runtime.progress
+        values,
+        y,
+        groups,
+        seed,
+        numeric=examples.numeric,
+        by_fold=True,
+        fpr=fpr,
+        progress=runtime.progress,
     )
     digests = digests_of(acts)
     training = Training(
@@ -90,22 +100,16 @@ def fit_on(acts: Activations, seed: int, runtime: Runtime) -> Probes:
         [digests[i] for i in rows],
         fingerprints_of(values),
     )
-    own = {
+    own: dict[str, Any] = {
         "protocol": PROTOCOL,
         "estimator": estimator_name(PROTOCOL),
         "seed": int(seed),
         "versions": versions(),
     }
+    if not examples.numeric:
+        own |= {"fpr": fpr, "label_counts": dict(Counter(y)), "rare_labels": examples.rare}
     axes = (acts.sites, acts.layers, acts.positions, acts.tokens, acts.roles)
     return Probes(fitted.probe, *axes, acts.attributes | own, training)
-
-
-def check_fits(setup: Setup) -> None:
-    """Refuse, with no weights, a task on which no probe can be fitted."""
-    task, groups, sides = setup.task, setup.groups, setup.is_test
-    rows = [i for i in range(len(task)) if not (sides and sides[i])]
-    check_classes(task)
-    _checked_targets(task.name, task, rows, groups and [groups[i] for i in rows])
 
 
 def given_task(caller: str, task: Task | None) -> Task:
@@ -122,24 +126,3 @@ def check_as_captured(task: object, edits: Edits, scope: Scope) -> None:
             "Activations are used as they were captured. Give the task, sites, layers, positions, "
             "edits and template to capture."
         )
-
-
-def _checked_targets(
-    name: str, examples: Task | Activations, rows: list[int], groups: list[str] | None
-) -> Any:
-    """What the probes predict at these rows: classes, or a table of numbers."""
-    targets = examples.targets
-    if not (targets or examples.labels):
-        raise MechprobeError(
-            f'Task "{name}" has no labels, so a probe has nothing to predict. Name their column '
-            "with --label (label=), or that of a number with --target (target=)."
-        )
-    y = probe_targets(
-        examples.labels and [examples.labels[i] for i in rows],
-        {target: [values[i] for i in rows] for target, values in targets.items()},
-    )
-    try:
-        read_targets(y, groups, bool(targets))
-    except MechprobeError as error:
-        raise MechprobeError(f'Task "{name}": {error}') from None
-    return y

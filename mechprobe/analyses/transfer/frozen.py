@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,10 +19,11 @@ from mechprobe.storage.files import PathLike
 from mechprobe.storage.formats import PROBES
 from mechprobe.storage.tensors import Tensors, load_tensors, save_tensors
 
+# The attributes that count, by label, the examples that were fitted on and those left out.
+LABEL_COUNTS = ("label_counts", "rare_labels")
+
 _AXES = ("sites", "layers", "positions", "tokens", "roles", "attributes")
-_RECORD = (*_AXES, "labels", "folds", "groups", "digests", "checksum")
-# What the checksum covers, beside the tensors.
-_CHECKED = ("sites", "layers", "positions", "labels", "folds", "groups", "digests")
+_RECORD = (*_AXES, "labels", "folds", "groups", "digests")
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +97,8 @@ class Probes:
         } | {"fingerprints": training.fingerprints}
         record = {name: getattr(self, name) for name in (*_AXES, "labels")}
         record |= {name: getattr(training, name) for name in ("folds", "groups", "digests")}
-        save_tensors(path, PROBES, tensors, record | {"checksum": _checksum(tensors, record)})
+        checks = {"checked": _RECORD, "checksum": _checksum(tensors, record, _RECORD)}
+        save_tensors(path, PROBES, tensors, record | checks)
 
     def __repr__(self) -> str:
         return (
@@ -119,11 +122,12 @@ def load_probes(path: PathLike) -> Probes:
         probes.save("p.safetensors")
         probe = mp.load_probes("p.safetensors").at("resid_post", 12, "last")
     """
-    mapped, record = load_tensors(path, PROBES, ["probe.weight", "fingerprints"], _RECORD)
+    fields = (*_RECORD, "checked", "checksum")
+    mapped, record = load_tensors(path, PROBES, ["probe.weight", "fingerprints"], fields)
     tensors, labels = {name: t.clone() for name, t in mapped.items()}, tuple(record["labels"])
-    if _checksum(tensors, record) != record["checksum"]:
+    if _checksum(tensors, record, record["checked"]) != record["checksum"]:
         raise MechprobeError(
-            f"{path} is damaged: its weights or their names have changed. Save the probes again."
+            f"{path} is damaged: its weights or what describes them have changed. Save the probes again."
         )
 
     def probe(part: str) -> LinearProbe:
@@ -162,9 +166,9 @@ def _key(part: str, field: str) -> str:
     return f"{part}.{'far_doubt' if field == 'outlier_doubt' else field}"
 
 
-def _checksum(tensors: Tensors, record: dict[str, Any]) -> str:
-    """safetensors has no checksum, and a changed weight would give plausible numbers."""
-    digest = hashlib.sha256(json.dumps([record[name] for name in _CHECKED]).encode())
+def _checksum(tensors: Tensors, record: dict[str, Any], checked: Sequence[str]) -> str:
+    """safetensors has no checksum, and a changed weight or template would give plausible numbers."""
+    digest = hashlib.sha256(json.dumps([record.get(name) for name in checked]).encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {list(tensor.shape)} {tensor.dtype}".encode())
         digest.update(tensor.numpy().tobytes())

@@ -1,10 +1,11 @@
 """Match probes with a test: its labels, its cells, and the examples that overlap with training."""
 
+import dataclasses
 import hashlib
 import json
 import re
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from mechprobe.analyses.probing.examples import rare_notes
 from mechprobe.analyses.transfer.frozen import Probes
 from mechprobe.arguments import format_indices
 from mechprobe.errors import MechprobeError
@@ -58,6 +60,11 @@ class Match(NamedTuple):
         return float((self.folds[self.folds != LEFT_OUT] != NEW).mean())
 
     @property
+    def scored_labels(self) -> list[str]:
+        """The labels of the examples that some probe scores."""
+        return [self.acts.labels[example] for example in np.flatnonzero(self.folds != LEFT_OUT)]
+
+    @property
     def warnings(self) -> list[str]:
         """Those of both sides, and of taking probes to another model."""
         both = [*self.acts.attributes["warnings"], *self.probes.attributes["warnings"]]
@@ -68,7 +75,11 @@ def match_test(probes: Probes, acts: Activations, match_groups: bool) -> Match:
     """Refuse activations that the probes can't score. Otherwise find which probe scores what."""
     source, name = probes.attributes["task"], acts.attributes["task"]
     check_width(probes, acts.attributes["model"], acts.by_cell.shape[4:])
-    check_labels_known(source, probes.labels, probes.stacked.numeric, name, acts)
+    rare = probes.attributes.get("rare_labels", {})
+    check_labels_known(source, probes.labels, probes.stacked.numeric, name, acts, rare)
+    unknown = Counter(acts.labels[i] for i in acts.held_out if rare and acts.labels[i] in rare)
+    known = [i for i in acts.held_out if not unknown or acts.labels[i] not in unknown]
+    acts = dataclasses.replace(acts, held_out=known)
     fitted, tested = _shared_cells(probes, acts)
     repeats = _repeats(probes, acts, fitted, tested)
     folds = _scoring_folds(probes, acts, repeats, match_groups)
@@ -78,15 +89,23 @@ def match_test(probes: Probes, acts: Activations, match_groups: bool) -> Match:
             "Test on other examples, or fit with groups that keep repeats together."
         )
     notes = _overlap_notes(probes, acts, folds, np.array(list(map(bool, repeats))))
-    return Match(probes, acts, fitted, tested, folds, [*notes, *_differences(probes, acts, fitted)])
+    notes += [*rare_notes(unknown), *_differences(probes, acts, fitted)]
+    return Match(probes, acts, fitted, tested, folds, notes)
 
 
 def check_labels_known(
-    source: str, labels: Sequence[str], numeric: bool, name: str, tested: Task | Activations
+    source: str,
+    labels: Sequence[str],
+    numeric: bool,
+    name: str,
+    tested: Task | Activations,
+    rare: Collection[str],
 ) -> None:
-    """Refuse examples whose labels or targets aren't those that the probes predict."""
+    """Refuse labels or targets that the probes don't predict, unless they were too `rare` to fit."""
     given: dict[str, Any] = (
-        getattr(tested, "targets", {}) if numeric else dict.fromkeys(tested.labels)
+        getattr(tested, "targets", {})
+        if numeric
+        else {n: None for n in tested.labels if n not in rare}
     )
     known = ", ".join(map(repr, labels[:12])) + ", ..." * (len(labels) > 12)
     probes = f'the probes from "{source}"'

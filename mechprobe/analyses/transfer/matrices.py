@@ -11,14 +11,16 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Float
 
-from mechprobe.analyses.analysis import Analysis, Cost, result_bytes
+from mechprobe.analyses.analysis import Cost, result_bytes
 from mechprobe.analyses.capture import activation_bytes, activations_of
+from mechprobe.analyses.probing.detecting import Detecting
+from mechprobe.analyses.probing.examples import examples_of
 from mechprobe.analyses.study import Edits, Scope, Setup, Study
-from mechprobe.analyses.transfer.fit import check_as_captured, check_fits, fit_on, given_task
-from mechprobe.analyses.transfer.frozen import Probes, find_cell
+from mechprobe.analyses.transfer.fit import check_as_captured, fit_on, given_task
+from mechprobe.analyses.transfer.frozen import LABEL_COUNTS, Probes, find_cell
 from mechprobe.analyses.transfer.matching import match_test, other_model
 from mechprobe.analyses.transfer.scoring import conclude, score, stacked
-from mechprobe.analyses.transfer.transfer import check_transfers
+from mechprobe.analyses.transfer.transfer import check_transfers, with_detection
 from mechprobe.engine.runtime import Runtime
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.cells import Cells
@@ -28,6 +30,7 @@ from mechprobe.results.activations import Activations
 from mechprobe.results.cells import position_title
 from mechprobe.results.measures import BITS, Measure
 from mechprobe.results.schema import Axis, build_result
+from mechprobe.stats.operating_point import DEFAULT_FPR, OperatingPoint
 from mechprobe.tasks.task import Task
 
 _USUAL_SITE = "resid_post"
@@ -45,6 +48,8 @@ def transfer_by_task(
     template: str | None = None,
     drop_unmatched: bool = False,
     match_groups: bool = True,
+    fpr: float = DEFAULT_FPR,
+    positive: str | None = None,
     seed: int = 0,
     batch_size: int | None = None,
     progress: bool = False,
@@ -82,7 +87,7 @@ def transfer_by_task(
         check_as_captured(None, edits, scope)
         _check_names([acts.attributes["task"] for acts in given])
         sets = [_narrowed(acts, site, position, [layer]) for acts in given]
-        return _by_task(sets, match_groups, seed, runtime)
+        return _by_task(sets, match_groups, OperatingPoint(fpr, positive), seed, runtime)
     analysis = TransferByTask(
         site,
         layer,
@@ -91,6 +96,8 @@ def transfer_by_task(
         drop_unmatched=drop_unmatched,
         others=tasks[1:],
         match_groups=match_groups,
+        fpr=fpr,
+        positive=positive,
         seed=seed,
     )
     return analysis(cast(ModelSource, model), tasks[0], edits, batch_size, progress=progress)
@@ -106,6 +113,8 @@ def transfer_by_layer(
     edits: Edits = (),
     template: str | None = None,
     drop_unmatched: bool = False,
+    fpr: float = DEFAULT_FPR,
+    positive: str | None = None,
     seed: int = 0,
     batch_size: int | None = None,
     progress: bool = False,
@@ -118,7 +127,7 @@ def transfer_by_layer(
     Args:
         model: What `load_model` returns or takes; or activations, with no task.
         site: The default is `resid_post`, or the only site of the activations. The other options
-            are as in `fit_probes`.
+            are as in `transfer`.
 
     Returns:
         A result with `transfer`'s measures, by the `fitted` and the `tested` layer. Examples are
@@ -135,13 +144,15 @@ def transfer_by_layer(
     if isinstance(model, Activations):
         check_as_captured(task, edits, scope)
         acts = _narrowed(model, site, position, Cells(layers=layers).layers or model.layers)
-        return _by_layer(acts, seed, runtime)
+        return _by_layer(acts, OperatingPoint(fpr, positive), seed, runtime)
     analysis = TransferByLayer(
         site,
         layers,
         position,
         template=template,
         drop_unmatched=drop_unmatched,
+        fpr=fpr,
+        positive=positive,
         seed=seed,
     )
     return analysis(
@@ -150,7 +161,7 @@ def transfer_by_layer(
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Matrix(Analysis):
+class _Matrix(Detecting):
     """An analysis of one site and position: by default `resid_post`, at the last token."""
 
     reads_activations: ClassVar[bool] = True
@@ -163,7 +174,7 @@ class _Matrix(Analysis):
         sites, _, positions, *parts = setup.map_shape
         if sites > 1 or positions > 1 or parts:
             raise MechprobeError(f'{_ONE_CELL} Name one of each, such as resid_post and "last".')
-        check_fits(setup)
+        examples_of(setup, training=True).check(self.point)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -178,7 +189,7 @@ class TransferByLayer(_Matrix):
         return Cost(disk=result_bytes(len(setup.layers) ** 2, len(setup.task)))
 
     def run(self, study: Study) -> xr.Dataset:
-        return _by_layer(activations_of(study), self.seed, study.runtime)
+        return _by_layer(activations_of(study), self.point, self.seed, study.runtime)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -209,8 +220,8 @@ class TransferByTask(_Matrix):
         super().check(setup)
         for other in self._setups(setup):
             super().check(other)
-            check_transfers(setup, other)
-            check_transfers(other, setup)
+            check_transfers(setup, other, self.point)
+            check_transfers(other, setup, self.point)
 
     def cost(self, setup: Setup) -> Cost:
         others = self._setups(setup)
@@ -226,32 +237,37 @@ class TransferByTask(_Matrix):
             Study(study.model, task, study.edits, self, study.runtime) for task in self.others
         ]
         sets = [activations_of(each) for each in (study, *others)]
-        return _by_task(sets, self.match_groups, self.seed, study.runtime)
+        return _by_task(sets, self.match_groups, self.point, self.seed, study.runtime)
 
     def _setups(self, setup: Setup) -> list[Setup]:
         return [Setup(setup.cfg, setup.tokenizer, task, setup.edits, self) for task in self.others]
 
 
-def _by_layer(acts: Activations, seed: int, runtime: Runtime) -> xr.Dataset:
-    match = match_test(fit_on(acts, seed, runtime), acts, match_groups=True)
+def _by_layer(acts: Activations, point: OperatingPoint, seed: int, runtime: Runtime) -> xr.Dataset:
+    match = match_test(fit_on(acts, seed, runtime, point.fpr), acts, match_groups=True)
     x, count = acts.values[:, 0, :, 0], len(acts.layers)
-    scores = stacked([score(match, (0, [layer] * count, 0), x) for layer in range(count)])
+    scores = stacked([score(match, (0, [layer] * count, 0), x, point) for layer in range(count)])
     measures = conclude(scores, acts.groups, seed, match.out_of_fold)
     own = {"notes": match.notes, "warnings": match.warnings}
-    return _result(
+    result = _result(
         "layer", acts.layers, measures, scores["bits"].numpy(), match.probes, [acts], own
     )
+    return with_detection(result, [match], point)
 
 
 def _by_task(
-    sets: Sequence[Activations], match_groups: bool, seed: int, runtime: Runtime
+    sets: Sequence[Activations],
+    match_groups: bool,
+    point: OperatingPoint,
+    seed: int,
+    runtime: Runtime,
 ) -> xr.Dataset:
     if len({tuple(acts.targets) for acts in sets}) > 1:
         raise MechprobeError(
             "The tasks' targets differ. Read each with the same ones, in one order."
         )
     names = [acts.attributes["task"] for acts in sets]
-    fitted = [fit_on(acts, seed, runtime) for acts in sets]
+    fitted = [fit_on(acts, seed, runtime, point.fpr) for acts in sets]
     digests = "".join(acts.attributes["task_digest"] for acts in sets)
     own: dict[str, Any] = {
         "task": ", ".join(names),
@@ -261,23 +277,27 @@ def _by_task(
         "notes": [],
         "warnings": [],
     }
-    columns, blocks = [], []
+    columns, blocks, every = [], [], []
     for column, acts in enumerate(sets):
         matches = [match_test(probes, acts, match_groups) for probes in fitted]
-        scores = stacked([score(match, (0, 0, 0), acts.values[:, 0, 0, 0]) for match in matches])
+        scores = stacked(
+            [score(match, (0, 0, 0), acts.values[:, 0, 0, 0], point) for match in matches]
+        )
         shares = np.array([match.out_of_fold for match in matches])
         measures = conclude(scores, acts.groups, seed, shares.max(), maps=len(sets))
         columns.append(measures | {"out_of_fold": shares})
         # An example is scored only in the column of its own task.
         blocks.append(np.full((len(acts.values), len(sets), len(sets)), np.nan, np.float32))
         blocks[-1][..., column] = scores["bits"].numpy()
+        every += matches
         for match in matches:
             own["notes"] += [f'In "{names[column]}": {note}' for note in match.notes]
             own["warnings"] += match.warnings
     for warning in dict.fromkeys(w for acts in sets for w in other_model(fitted[0], acts)):
         warnings.warn(warning, stacklevel=3)
     measures = {name: np.stack([column[name] for column in columns], 1) for name in columns[0]}
-    return _result("task", names, measures, np.concatenate(blocks), fitted[0], sets, own)
+    result = _result("task", names, measures, np.concatenate(blocks), fitted[0], sets, own)
+    return with_detection(result, every, point)
 
 
 def _result(
@@ -296,7 +316,7 @@ def _result(
     ]
     if noun == "task":
         where.insert(1, f"layer {probes.layers[0]}")
-    attributes = probes.attributes | dict(own)
+    attributes = {n: v for n, v in probes.attributes.items() if n not in LABEL_COUNTS} | dict(own)
     attributes |= {name: list(dict.fromkeys(own[name])) for name in ("notes", "warnings")}
     attributes |= {"analysis": f"transfer_by_{noun}", "cell": ", ".join(where), "command": ""}
     examples = [acts.examples.more for acts in sets]

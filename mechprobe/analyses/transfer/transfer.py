@@ -6,28 +6,29 @@ An example's score is its bits under a frozen probe.
 import dataclasses
 import itertools
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 import xarray as xr
 
-from mechprobe.analyses.analysis import Analysis, Cost
+from mechprobe.analyses.analysis import Cost
 from mechprobe.analyses.capture import activation_bytes, activations_of
+from mechprobe.analyses.probing.detecting import Detecting, with_operating_point
+from mechprobe.analyses.probing.examples import examples_of
 from mechprobe.analyses.study import Edits, Scope, Setup, Study
-from mechprobe.analyses.transfer.fit import check_as_captured, check_fits, fit_on, given_task
+from mechprobe.analyses.transfer.fit import check_as_captured, fit_on, given_task
 from mechprobe.analyses.transfer.frozen import Probes
 from mechprobe.analyses.transfer.matching import (
-    LEFT_OUT,
     Match,
     check_labels_known,
     check_width,
     match_test,
     other_model,
 )
-from mechprobe.analyses.transfer.scoring import conclude, score, stacked, truth_of
+from mechprobe.analyses.transfer.scoring import conclude, constant_bits, score, stacked
 from mechprobe.engine.runtime import DEFAULT_MEMORY_GB, Runtime
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.cells import Cells, LayersLike, SitesLike
@@ -37,11 +38,19 @@ from mechprobe.locations.spans import QUESTION
 from mechprobe.models.loading.load import ModelSource, load_model
 from mechprobe.progress import stage
 from mechprobe.results.activations import Activations
-from mechprobe.results.measures import BITS
-from mechprobe.results.schema import build_result, map_axes
+from mechprobe.results.measures import BITS, Measure
+from mechprobe.results.schema import (
+    build_result,
+    label_bits,
+    map_axes,
+    with_attributes,
+    with_measures,
+    with_sentences,
+)
+from mechprobe.stats.operating_point import DEFAULT_FPR, OperatingPoint
 from mechprobe.tasks.task import Task, check_is_task
 
-# A result gets a note if the labels' shares alone are worth more bits than this.
+# A result gets a note if a constant guess gains more bits than this on the probes' own.
 _NOTABLE_SHIFT = 0.02
 
 
@@ -57,6 +66,8 @@ def transfer(
     template: str | None = None,
     drop_unmatched: bool = False,
     match_groups: bool = True,
+    fpr: float | None = None,
+    positive: str | None = None,
     seed: int = 0,
     batch_size: int | None = None,
     memory_gb: float = DEFAULT_MEMORY_GB,
@@ -76,11 +87,13 @@ def transfer(
             options are as in `capture`.
         match_groups: Take groups of one name in both tasks for one group. Turn it off where they
             are only namesakes, such as ids that each file counts from 0.
+        fpr: As in `probe`, like `positive`. The default is the rate that the probes were fitted for.
         seed: Fixes the whole-map test.
 
     Returns:
-        A result with `bits`, `low`, `high`, `p_value`, `accuracy` and `auroc` for each cell, or
-        `r2` for numbers. `outcome` is `transfers`, `miscalibrated`, `reverses` or `nothing`.
+        A result with `bits`, `low`, `high`, `p_value`, `accuracy`, `auroc` and `recall` for each
+        cell, or `r2` for numbers. `fixed_recall` and `fixed_fpr` are at the threshold that training
+        fixed. `outcome` is `transfers`, `miscalibrated`, `reverses` or `nothing`.
 
     Raises:
         MechprobeError: The task has a label that the probes don't know, or the widths differ.
@@ -95,6 +108,10 @@ def transfer(
             "Give what fit_probes or load_probes returns."
         )
     runtime = Runtime(batch_size, memory_gb, progress)
+    point = OperatingPoint(
+        probes.attributes.get("fpr", DEFAULT_FPR) if fpr is None else fpr, positive
+    )
+    point.positives(probes.labels)
     scope = Scope(sites, layers, positions, template=template, drop_unmatched=drop_unmatched)
     if isinstance(model, Activations):
         check_as_captured(task, edits, scope)
@@ -108,16 +125,17 @@ def transfer(
         cfg, name = study.cfg, study.task.name
         blank = by_cell(study.sites[0], np.empty(site_shape(study.sites[0], cfg)))
         check_width(probes, study.model.name, blank.shape)
-        check_labels_known(about["task"], probes.labels, probes.stacked.numeric, name, study.task)
+        numeric, rare = probes.stacked.numeric, about.get("rare_labels", {})
+        check_labels_known(about["task"], probes.labels, numeric, name, study.task, rare)
         acts = activations_of(study)
-    result = _result(match_test(probes, acts, match_groups), seed)
+    result = _result(match_test(probes, acts, match_groups), point, seed)
     for warning in other_model(probes, acts):
         warnings.warn(warning, stacklevel=2)
     return result
 
 
 @dataclass(frozen=True, kw_only=True)
-class Transfer(Analysis):
+class Transfer(Detecting):
     """`fit_probes` on a study's task, and then `transfer` to `test`, under the same edits."""
 
     test: Task = None  # type: ignore[assignment]  # Required, but refused with a remedy.
@@ -139,7 +157,7 @@ class Transfer(Analysis):
 
     def check(self, setup: Setup) -> None:
         super().check(setup)
-        check_transfers(setup, self._tested(setup))
+        check_transfers(setup, self._tested(setup), self.point)
 
     def cost(self, setup: Setup) -> Cost:
         tested = self._tested(setup)
@@ -149,7 +167,9 @@ class Transfer(Analysis):
     def run(self, study: Study) -> xr.Dataset:
         acts, runtime = activations_of(study), study.runtime
         with stage("Probes to keep"):
-            probes = study.once(("probes", self.seed), lambda: fit_on(acts, self.seed, runtime))
+            probes = study.once(
+                ("probes", self.seed, self.fpr), lambda: fit_on(acts, self.seed, runtime, self.fpr)
+            )
         with stage(f"Test on {self.test.name}"):
             return transfer(
                 probes,
@@ -158,6 +178,7 @@ class Transfer(Analysis):
                 edits=study.edits,
                 drop_unmatched=self.drop_unmatched,
                 match_groups=self.match_groups,
+                positive=self.positive,
                 seed=self.seed,
                 **dataclasses.asdict(runtime),
             )
@@ -170,19 +191,25 @@ class Transfer(Analysis):
         return Setup(setup.cfg, setup.tokenizer, self.test, setup.edits, scope)
 
 
-def check_transfers(fitted: Setup, tested: Setup) -> None:
+def check_transfers(fitted: Setup, tested: Setup, point: OperatingPoint) -> None:
     """Refuse, with no weights, a task that can't be fitted, or a test that doesn't suit it."""
-    check_fits(fitted)
-    names, source = list(fitted.targets or dict.fromkeys(fitted.task.labels)), fitted.task.name
-    check_labels_known(source, names, bool(fitted.targets), tested.task.name, tested.task)
+    examples = examples_of(fitted, training=True)
+    examples.check(point)
+    names, source, test = list(dict.fromkeys(examples.y)), fitted.task.name, tested.task
+    check_labels_known(source, names, examples.numeric, test.name, test, examples.rare)
     _ = tested.located
 
 
-def _result(match: Match, seed: int) -> xr.Dataset:
+def _result(match: Match, point: OperatingPoint, seed: int) -> xr.Dataset:
     """Score every shared cell, a site and layer at a time."""
     probes, acts, fitted, tested = match.probes, match.acts, match.fitted, match.tested
     parts = [
-        score(match, (*own, fitted.positions), acts.by_cell[:, site, layer][:, tested.positions])
+        score(
+            match,
+            (*own, fitted.positions),
+            acts.by_cell[:, site, layer][:, tested.positions],
+            point,
+        )
         for own, (site, layer) in zip(
             itertools.product(fitted.sites, fitted.layers),
             itertools.product(tested.sites, tested.layers),
@@ -201,13 +228,12 @@ def _result(match: Match, seed: int) -> xr.Dataset:
         "fitted_on": about["task"],
         "fitted_model": about["model"],
         "fitted_digest": about["task_digest"],
-        "notes": match.notes,
+        "notes": [*match.notes, *_shifted(match)],
         "warnings": list(dict.fromkeys(match.warnings)),
         "command": "",
     }
     if not numeric:
-        own["max_bits"], shifted = _against_constant(match)
-        own["notes"] = [*match.notes, *shifted]
+        own["max_bits"] = label_bits(match.scored_labels)
     axes = map_axes(
         _taken(acts.sites, tested.sites),
         _taken(acts.layers, tested.layers),
@@ -227,7 +253,7 @@ def _result(match: Match, seed: int) -> xr.Dataset:
     ).assign_coords(out_of_fold=("example", match.folds >= 0))
     if numeric:
         result["predicted"] = (("example", *result.r2.dims), scores["predicted"].numpy())
-    return result
+    return with_detection(result, [match], point)
 
 
 def _scope_for(task: Task | None, asked: Scope, fitted: Cells, template: str) -> Scope:
@@ -246,17 +272,43 @@ def _scope_for(task: Task | None, asked: Scope, fitted: Cells, template: str) ->
     )
 
 
-def _against_constant(match: Match) -> tuple[float, list[str]]:
-    """The most bits possible, and a note if the labels' shares account for some of them."""
-    shares = truth_of(match)[match.folds != LEFT_OUT].mean(0)
-    fitted = match.probes.stacked.constant.flatten(0, -2)[0].double()
-    possible = float(-(shares * fitted.log2()).sum())
-    shift = possible - float(torch.special.entr(shares).sum()) / np.log(2)
-    note = (
-        "The labels have other shares here than where the probes were fitted, and bits are counted "
-        f"against those. A constant guess could get {shift:.2f} bits, so read the AUROC too."
+def _shifted(match: Match) -> list[str]:
+    """A note, if what is predicted is distributed otherwise than where the probes were fitted."""
+    if (shift := float(constant_bits(match).nanmean())) <= _NOTABLE_SHIFT:
+        return []
+    what, ranking = (
+        ("The targets are distributed otherwise", "rank correlation")
+        if match.probes.stacked.numeric
+        else ("The labels have other shares", "AUROC")
     )
-    return possible, [note] if shift > _NOTABLE_SHIFT else []
+    return [
+        f"{what} here than where the probes were fitted. Bits are counted against the best "
+        f"constant guess here, which costs the probes {shift:.2f} bits, so read the {ranking} too."
+    ]
+
+
+def with_detection(
+    result: xr.Dataset, matches: Sequence[Match], point: OperatingPoint
+) -> xr.Dataset:
+    """Say what the recalls are, and whether some test or some fit had too few negatives for them."""
+    probes = matches[0].probes
+    if probes.stacked.numeric:
+        return result
+    tests = (Counter(match.scored_labels) for match in matches)
+    result = with_operating_point(result, point, probes.labels, *tests)
+    if "fixed_fpr" not in result:
+        note = "These probes were saved with no thresholds. Fit them again to test those too."
+        return with_sentences(result, notes=[note])
+    fixed = dataclasses.replace(point, fpr=probes.attributes["fpr"])
+    fits = (match.probes.attributes["label_counts"] for match in matches)
+    negatives = min(fixed.negatives(probes.labels, counts) for counts in fits)
+    where = "at the threshold that training fixed"
+    measures = [
+        Measure("fixed_recall", "", f"Recall {where}", maximum=1, percent=True),
+        Measure("fixed_fpr", "", f"False positives {where}", percent=True, decimals=1),
+    ]
+    result = with_attributes(with_measures(result, measures), fitted_fpr=fixed.fpr)
+    return with_sentences(result, notes=fixed.shortage(negatives, "in training to fix a threshold"))
 
 
 def _taken(axis: Sequence[Any], places: Sequence[int]) -> list[Any]:

@@ -55,7 +55,9 @@ class CrossValidation:
     @property
     def scorers(self) -> Int[Tensor, " scored"]:
         """The probe that scores each of the `testing` examples, on the CPU."""
-        return torch.repeat_interleave(torch.tensor([rows.stop - rows.start for rows in self.scored]))
+        return torch.repeat_interleave(
+            torch.tensor([rows.stop - rows.start for rows in self.scored])
+        )
 
     def held_out(
         self, values: Float[Tensor, "cell probe *rest example"]

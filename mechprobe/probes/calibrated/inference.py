@@ -29,7 +29,7 @@ from mechprobe.probes.ranking import Rates
 from mechprobe.stats.groups import Codes, encode
 from mechprobe.stats.intervals import Z_95, PerCell, interval
 from mechprobe.stats.seeds import generator
-from mechprobe.stats.whole_map import rank_among, flipped_p
+from mechprobe.stats.whole_map import flipped_p, rank_among
 
 PerExample = Float[Tensor, "cell scored"]
 
@@ -81,7 +81,13 @@ class Scored(NamedTuple):
 
 
 @torch.inference_mode()
-def score(cv: CrossValidation, null: Null, permutations: Permutations | None, rates: Rates | None, x: Chunk) -> Scored:
+def score(
+    cv: CrossValidation,
+    null: Null,
+    permutations: Permutations | None,
+    rates: Rates | None,
+    x: Chunk,
+) -> Scored:
     """Score every example with the probe that never saw it."""
     scaled = standardise(cv, x, null.basis)
     fit, _ = calibrate(cv, null, candidate_scores(cv, scaled.values), scaled.doubt)
