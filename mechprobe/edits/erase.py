@@ -1,6 +1,6 @@
 """`Erase`: remove the label's linear subspace."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -12,8 +12,6 @@ from mechprobe.engine.executor import Binding, Executor
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.positions import Positions, PositionsLike
 from mechprobe.locations.sites import SITES, check_site
-from mechprobe.models.devices import dtype_name
-from mechprobe.models.model import Model
 from mechprobe.probes.splits import check_labels, holdout
 from mechprobe.tasks.task import Task
 from mechprobe.tasks.twins import effective_groups
@@ -86,13 +84,6 @@ class Erase(PositionalEdit):
 
     def fitted_on(self, task: Task) -> frozenset[int]:
         return frozenset(range(len(task))).difference(self.held_out(task))
-
-    def warnings(self, model: Model, task: Task) -> Iterator[str]:
-        if model.cfg.dtype.itemsize < 4:
-            yield (
-                f"In {dtype_name(model.cfg.dtype)}, rounding undoes part of an erasure. Check the "
-                "bits that are left, or set dtype to float32."
-            )
 
     def describe(self) -> dict[str, Any]:
         layers = layers_text(self.layers) + " onward" * self.onward

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from fancy_einsum import einsum
 from jaxtyping import Float
@@ -21,6 +22,10 @@ from mechprobe.models.backend import Hooks
 from mechprobe.models.cache import Cache
 from mechprobe.progress import progress_bar
 from mechprobe.stats.groups import encode
+from mechprobe.stats.seeds import generator
+
+# Its multiples spread evenly between 0 and 1, which gives each token of a prompt another draw.
+_GOLDEN = (5**0.5 - 1) / 2
 
 Amounts = Float[Tensor, "batch token rank"]
 
@@ -42,18 +47,35 @@ class Eraser:
         centres, readers = (self._per_token(t, batch, x) for t in (self.centres, self.readers))
         return einsum("batch token d, batch token rank d -> batch token rank", x - centres, readers)
 
-    def move(self, x: Stream, batch: Batch, amounts: Amounts) -> Stream:
+    def move(self, x: Stream, batch: Batch, amounts: Amounts, layer: int) -> Stream:
         """Take these amounts away from the chosen tokens."""
         directions = self._per_token(self.directions, batch, x)
         change = einsum(
             "batch token rank, batch token rank d -> batch token d", amounts, directions
         )
-        return only_at(self.selection.touched(batch), x - change, x)
+        moved = x - change
+        if moved.dtype != x.dtype:
+            moved = _round_at_random(moved, x.dtype, batch, layer)
+        return only_at(self.selection.touched(batch), moved, x)
 
     def _per_token(
         self, slots: Float[Tensor, "slot *rest"], batch: Batch, x: Stream
     ) -> Float[Tensor, "batch token *rest"]:
         return slots.to(x.device)[self.selection.slot(batch).to(x.device)]
+
+
+def _round_at_random(x: Stream, dtype: torch.dtype, batch: Batch, layer: int) -> Stream:
+    """Round up or down so that the mean is exact, by draws that don't depend on the batching.
+
+    An erasure moves most features by less than a step of half precision. Rounding to the nearest
+    step would take them back to where they were, label and all.
+    """
+    rows = [generator(n, f"rounding {layer}").random((1, x.shape[-1])) for n in batch.examples]
+    offsets = torch.from_numpy(np.stack(rows)).float().to(x.device)
+    draws = (offsets + (_GOLDEN * batch.index.double() % 1).to(offsets)[..., None]) % 1
+    near = x.to(dtype)
+    far = near.nextafter(torch.full_like(near, torch.inf).copysign(x - near).to(dtype))
+    return far.where(draws * (far.float() - near).abs() < (x - near).abs(), near)
 
 
 def erasing(
@@ -63,11 +85,11 @@ def erasing(
 ) -> Binding:
     """Hooks that move each layer's activations by the amounts that `measure` gives."""
 
-    def erase(eraser: Eraser, batch: Batch, x: Stream, hook: Any) -> Stream:
-        return eraser.move(x, batch, measure(eraser, x, batch))
+    def erase(layer: int, batch: Batch, x: Stream, hook: Any) -> Stream:
+        return erasers[layer].move(x, batch, measure(erasers[layer], x, batch), layer)
 
     def hooks(batch: Batch) -> Hooks:
-        return [(hook_name(site, layer), partial(erase, e, batch)) for layer, e in erasers.items()]
+        return [(hook_name(site, layer), partial(erase, layer, batch)) for layer in erasers]
 
     return hooks
 

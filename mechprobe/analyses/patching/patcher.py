@@ -9,11 +9,11 @@ from torch import Tensor
 
 from mechprobe.analyses.patching.alignment import Alignment, Numbers
 from mechprobe.analyses.patching.recording import Recording, in_slices
+from mechprobe.engine.metrics import Rows
 from mechprobe.analyses.patching.reruns import Reruns
 from mechprobe.analyses.patching.swaps import Write, overwrite
 from mechprobe.analyses.study import Study
 from mechprobe.engine.memory import allocate
-from mechprobe.engine.metrics import Rows
 from mechprobe.engine.unembedding import Unembedding
 from mechprobe.errors import MechprobeError, within_memory
 from mechprobe.progress import progress_bar

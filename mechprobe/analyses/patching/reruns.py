@@ -14,9 +14,10 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mechprobe.analyses.patching.recording import Activation, Recording, in_slices
+from mechprobe.engine.metrics import Rows
 from mechprobe.analyses.patching.swaps import Swaps, Write
 from mechprobe.engine.executor import Stream
-from mechprobe.engine.metrics import Ends, Metric, Rows
+from mechprobe.engine.metrics import Ends, Metric
 from mechprobe.engine.unembedding import Unembedding
 from mechprobe.locations.sites import SITE_TABLE, STREAM, hook_name
 

@@ -141,7 +141,11 @@ def conclude(
     # variance. The margin must still cover such a gain.
     margin = margin.clamp(min=LEAST_GAIN / math.log(2) * share)
     # A confident probe's mistakes are costly, and may be too rare to show in the sample's variance.
-    low, high = bits - margin.hypot(2 * share * scored.mistake), bits + margin
+    # Two are allowed for. Where mixed groups hold near copies, the probe has taken them for more
+    # evidence than they are and is overconfident, so up to four are.
+    trusted = (cv.training.stop / cv.units / scored.inflation).clamp(max=1)
+    unseen = (4 - 2 * trusted) * share * scored.mistake
+    low, high = bits - margin.hypot(unseen), bits + margin
     if not cv.numeric:
         surprise = -cv.held_out(constant_null(cv).fit.log_p).mean() / math.log(2)
         high = high.clamp(max=surprise.item()).maximum(bits)
