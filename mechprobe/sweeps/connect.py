@@ -5,13 +5,16 @@ import os
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout
 from importlib.util import find_spec
 from typing import Any
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
+import torch
+
 from mechprobe.errors import MechprobeError
+from mechprobe.models.devices import half_dtype
 
 _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -37,20 +40,18 @@ def kept_private() -> Iterator[Any]:
     """Yield the `ray` module. Nodes that it starts meanwhile use loopback alone."""
     with patch.dict(os.environ, _ENVIRONMENT):
         import ray
-        from ray._private import ray_constants
+        from ray._private import ray_constants as constants
         from ray._private.node import Node
 
         # Even with no dashboard and no usage statistics, Ray's API server starts, and asks three
         # clouds' metadata services where it is. No option stops it, and actors don't need it.
-        with ExitStack() as stack:
-            try:
-                stack.enter_context(patch.object(Node, "start_api_server"))
-                stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
-            except AttributeError as error:
-                raise MechprobeError(
-                    f"mechprobe can't keep Ray {ray.__version__} from contacting outside "
-                    "addresses. Install Ray 2.61, or call ray.init yourself before sweep."
-                ) from error
+        if not (hasattr(Node, "start_api_server") and hasattr(constants, "ENABLE_RAY_CLUSTER")):
+            raise MechprobeError(
+                f"mechprobe can't keep Ray {ray.__version__} from contacting outside "
+                "addresses. Install Ray 2.61, or call ray.init yourself before sweep."
+            )
+        no_api_server = patch.object(Node, "start_api_server")
+        with no_api_server, patch.object(constants, "ENABLE_RAY_CLUSTER", False):
             yield ray
 
 
@@ -79,6 +80,20 @@ def connected(address: str) -> Iterator[Any]:
             yield ray
         finally:
             ray.shutdown()
+
+
+def half_on_cluster(address: str) -> torch.dtype:
+    """bfloat16, unless some node's GPUs lack it. A run's key names one dtype for all workers."""
+    with connected(address) as ray:
+        # A task that holds no GPU sees all of its node's, and waits for none.
+        ask = ray.remote(num_cpus=0, max_calls=1)(half_dtype)
+        on = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
+        answers = [
+            ask.options(scheduling_strategy=on(node["NodeID"], soft=True)).remote()
+            for node in ray.nodes()
+            if node["Alive"] and node["Resources"].get("GPU")
+        ]
+        return torch.float16 if torch.float16 in ray.get(answers) else torch.bfloat16
 
 
 def _host_and_port(address: str) -> tuple[str, int]:
