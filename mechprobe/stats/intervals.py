@@ -50,9 +50,11 @@ def ratio_interval(
     """The ratio of two means over each cell's scored examples, and Fieller's interval for it.
 
     That holds every r for which `interval` of numerator - r denominator holds zero. It has no ends,
-    and is given as infinite, where the denominator's own interval holds zero.
+    and is given as infinite, where the denominator's own interval holds zero. Where the groups are
+    skewed, the end on the side of their long tail is moved out.
     """
     codes, parts = encode_groups(groups, len(numerators)), []
+    z = NormalDist().inv_cdf(1 - alpha / 2)
     for chunk in _chunks(numerators):
         above, counts = _summed(chunk, codes)
         below, _ = _summed(denominators.cpu()[:, None].where(~chunk.isnan(), torch.nan), codes)
@@ -65,10 +67,12 @@ def ratio_interval(
         # The ends lie at ratio + d, where |d| = |off - d doubt|: a quadratic in d.
         room, tilt = 1 - doubt.square().sum(0), (off * doubt).sum(0)
         reach = (tilt.square() + room * off.square().sum(0)).sqrt()
-        ends = [
-            (ratio + (side * reach - tilt) / room).masked_fill(room <= 0, side * torch.inf)
-            for side in (-1, 1)
-        ]
+        # The first term of the Cornish-Fisher expansion of Student's t, as a share of the margin.
+        skew = (off / off.norm(dim=0)).pow(3).sum(0).nan_to_num(0) * (2 * z**2 + 1) / (6 * z)
+        ends = []
+        for side in (-1, 1):
+            step = (side * reach - tilt) / room * (1 + (side * skew).clamp(min=0))
+            ends.append((ratio + step).masked_fill(room <= 0, side * torch.inf))
         parts.append(torch.stack([ratio, *ends]))
     ratio, low, high = torch.cat(parts, 1).reshape(3, *numerators.shape[1:])
     return ratio, low, high
