@@ -1,4 +1,4 @@
-"""Rows that drift with their order, so that a probe can read a row's place instead of its target."""
+"""Rows that drift with their order, so that a probe can read a row's place and not its target."""
 
 import math
 

@@ -133,7 +133,7 @@ def _from_top(ordered: Scores, place: Tensor) -> Scores:
 
 
 def _placements(scores: Scores, positives: Members) -> Scores:
-    """The share of the other side that each example is rightly ranked against. A tie counts half."""
+    """The share of the other side that each example is rightly ranked against. Ties count half."""
     ordered, order = scores.contiguous().sort()
     own = positives.expand_as(scores).gather(-1, order)
     seen = torch.nn.functional.pad(own.cumsum(-1), (1, 0))

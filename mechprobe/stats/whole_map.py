@@ -54,7 +54,7 @@ def whole_map_p(
 
     Tests for a mean above zero, or for any other than zero if `two_sided`. Flipping signs is exact
     for symmetric scores, and resampling allows for skewed ones, so a cell gets the larger p of the
-    two. `t` gives each cell's Student's t, where the caller knows of more error than the values show.
+    two. `t` gives each cell's Student's t, where the caller knows of more error than they show.
     """
     flipped = flipped_p(pointwise, groups, seed, two_sided=two_sided, t=t)
     return flipped.maximum(_resampled_p(pointwise, groups, seed, two_sided))

@@ -3,9 +3,9 @@ import pytest
 import torch
 from scipy import stats
 
-from mechprobe.stats.intervals import interval
+from mechprobe.stats.intervals import interval, ratio_interval
 from mechprobe.stats.student import mean_interval
-from mechprobe.stats.whole_map import summarize_scores, whole_map_interval, whole_map_p
+from mechprobe.stats.whole_map import flipped_p, summarize_scores, whole_map_interval, whole_map_p
 
 
 def test_plain_samples_get_students_interval():
@@ -51,7 +51,7 @@ def test_p_values_match_an_exact_max_t_test_on_the_groups(two_sided):
     t = stats.ttest_1samp(flips[..., None] * values.sum(1), 0, axis=1).statistic
     t = np.abs(t) if two_sided else t
     exact = (t.max(1, keepdims=True) >= t[-1]).mean(0)
-    p = whole_map_p(values.reshape(18, 4), np.arange(18) // 2, two_sided=two_sided)
+    p = flipped_p(values.reshape(18, 4), np.arange(18) // 2, two_sided=two_sided)
     assert p.numpy() == pytest.approx(exact)
 
 
@@ -91,3 +91,51 @@ def test_copies_and_constant_cells_do_not_widen_a_whole_map_interval():
     _, high = whole_map_interval(np.concatenate([np.tile(cell, 500), np.zeros((20, 500))], 1))
     assert high[0].item() == pytest.approx(interval(cell)[2].item(), abs=0.03)
     assert high[-1] == 0
+
+
+@pytest.mark.parametrize(
+    "shape", [stats.expon(), stats.lognorm(1)], ids=["exponential", "lognormal"]
+)
+def test_skewed_scores_raise_few_false_alarms_and_an_effect_is_found(shape):
+    random, alarms, found = np.random.default_rng(0), 0, 0
+    for seed in range(60):
+        values = shape.rvs((30, 50), random) - shape.mean()
+        alarms += bool(whole_map_p(values, seed=seed, two_sided=True).min() <= 0.05)
+        values[:, 0] += (-1) ** seed * 1.5 * shape.std()
+        found += bool(whole_map_p(values, seed=seed, two_sided=True)[0] <= 0.05)
+    assert alarms <= 3
+    assert found >= 56
+
+
+def test_a_large_effect_passes_beside_small_skewed_cells_in_any_unit():
+    random = np.random.default_rng(0)
+    values = np.c_[random.normal(5, 1, 8), 1e-3 * random.lognormal(0, 2, (8, 200))]
+    p = whole_map_p(values, two_sided=True)
+    assert p[0] <= 0.05
+    for unit in (1e-25, 1e25):
+        np.testing.assert_allclose(whole_map_p(unit * values, two_sided=True), p, atol=2e-3)
+
+
+def test_a_ratios_ends_are_where_students_test_of_it_starts_to_reject():
+    random = np.random.default_rng(0)
+    total = np.tile(random.normal(2, 1, 6), 2)
+    noise = random.normal(size=6)
+    scores = 0.4 * total + np.r_[noise, -noise]  # Its residuals are symmetric.
+    ratio, *ends = map(float, ratio_interval(torch.tensor(scores), torch.tensor(total)))
+    assert ratio == pytest.approx(0.4)
+    for end in ends:
+        assert stats.ttest_1samp(scores - end * total, 0).pvalue == pytest.approx(0.05)
+
+
+@pytest.mark.parametrize("mean", [0.2, 0.5, 3])
+def test_a_ratios_interval_covers_where_the_total_is_uncertain(mean):
+    random, covered, groups = np.random.default_rng(0), [], np.arange(24) // 2
+    for _ in range(100):
+        total = torch.tensor(random.normal(mean, 1, 12)[groups])
+        scores = 0.4 * total[:, None] + torch.tensor(random.normal(0, 0.3, (12, 20))[groups])
+        scores[:2, 0] = torch.nan
+        _, low, high = ratio_interval(scores, total, groups)
+        covered.append((low < 0.4) & (high > 0.4))
+        _, least, most = interval(total, groups)
+        assert low[1].isinf() == (least < 0 < most)
+    assert torch.stack(covered).double().mean() > 0.93

@@ -85,7 +85,8 @@ class DoseSummary(Summary):
         result, best, question = self.result, self.opening_cell, "Does steering move the answer?"
         at, metric = result.sel(best.where), self.score.title.removeprefix("Change in ")
         text = f"At {best}, the {metric} moves by {estimate(result, best)}."
-        details = [f"The other tokens' divergence there is {float(at.kl):.2g} nats."]
+        damage = f"The other tokens' divergence there is {float(at.kl):.2g} nats."
+        details = [] if self.score.name == "kl" else [damage]
         verdict = YES if is_tested(result) else ""
         if result.sizes["random"]:
             random = float(abs(at[f"random_{self.score.name}"]).max())
@@ -98,15 +99,15 @@ class DoseSummary(Summary):
     def figures(self) -> dict[str, Maps | Charts]:
         result, about = self.result, self.result.attrs
         x, x_label = result.strength.values, f"Strength (1 is a norm of {about['norm']:.3g})"
-        charts = []
-        for name, title in ({self.score.name: "Effect on the answer"} | _DOSE_PANELS).items():
+        charts, effect = [], {self.score.name: "Effect on the answer"}
+        for name, title in (effect | _DOSE_PANELS | effect).items():
             if name in result:
                 series = [series_of(result, name, "the steering vector", PALETTE[0])]
                 series += [
                     Series("random, of equal norm", "#a0a0a0", x, values, faint=True)
                     for values in result[f"random_{name}"].values
                 ]
-                label = "KL divergence (nats)" if name in _DOSE_PANELS else self.score.label
+                label = self.score.label if name in effect else "KL divergence (nats)"
                 charts.append(Chart(title, x_label, label, series, scale="linear"))
         note = "Each is a change from the model with no steering. Bands are 95% intervals."
         if about["answer"] and about["rival"]:

@@ -127,7 +127,8 @@ def load_probes(path: PathLike) -> Probes:
     tensors, labels = {name: t.clone() for name, t in mapped.items()}, tuple(record["labels"])
     if _checksum(tensors, record, record["checked"]) != record["checksum"]:
         raise MechprobeError(
-            f"{path} is damaged: its weights or what describes them have changed. Save the probes again."
+            f"{path} is damaged: its weights or their attributes have changed. Save the probes "
+            "again."
         )
 
     def probe(part: str) -> LinearProbe:
@@ -167,7 +168,7 @@ def _key(part: str, field: str) -> str:
 
 
 def _checksum(tensors: Tensors, record: dict[str, Any], checked: Sequence[str]) -> str:
-    """safetensors has no checksum, and a changed weight or template would give plausible numbers."""
+    """safetensors has no checksum, and a changed weight or template gives plausible numbers."""
     digest = hashlib.sha256(json.dumps([record.get(name) for name in checked]).encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {list(tensor.shape)} {tensor.dtype}".encode())

@@ -101,7 +101,7 @@ def check_labels_known(
     tested: Task | Activations,
     rare: Collection[str],
 ) -> None:
-    """Refuse labels or targets that the probes don't predict, unless they were too `rare` to fit."""
+    """Refuse labels or targets that the probes don't predict, but for those too `rare` to fit."""
     given: dict[str, Any] = (
         getattr(tested, "targets", {})
         if numeric

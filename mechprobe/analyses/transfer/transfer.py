@@ -87,7 +87,7 @@ def transfer(
             options are as in `capture`.
         match_groups: Take groups of one name in both tasks for one group. Turn it off where they
             are only namesakes, such as ids that each file counts from 0.
-        fpr: As in `probe`, like `positive`. The default is the rate that the probes were fitted for.
+        fpr: As in `probe`, like `positive`. By default, the rate that the probes were fitted for.
         seed: Fixes the whole-map test.
 
     Returns:
@@ -290,7 +290,7 @@ def _shifted(match: Match) -> list[str]:
 def with_detection(
     result: xr.Dataset, matches: Sequence[Match], point: OperatingPoint
 ) -> xr.Dataset:
-    """Say what the recalls are, and whether some test or some fit had too few negatives for them."""
+    """Say what the recalls are, and whether a test or a fit had too few negatives for them."""
     probes = matches[0].probes
     if probes.stacked.numeric:
         return result
