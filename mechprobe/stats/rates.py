@@ -76,7 +76,8 @@ class Ranking:
             return torch.full((3, *scores.shape[:-2]), torch.nan, dtype=torch.float64)
         sides = [(side & rivalled)[ranked] for side in (self.positives, ~self.positives)]
         (area, first), (_, second) = (_influence(placed[..., ranked, :], side) for side in sides)
-        units = min(_units(side, self.groups) for side in sides)
+        # An example that a probe can't place is still ranked rightly half the time.
+        units = 2 * min(_units(side, self.groups) for side in sides)
         return _rate(area, first + second, units, self.groups, widening)
 
     def recall(self, scores: Scores, widening: Widening = 1) -> Rate:

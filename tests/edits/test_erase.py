@@ -112,8 +112,8 @@ def test_in_half_precision_a_label_smaller_than_a_rounding_step_is_erased(llama_
     noise = torch.randn(count, model.cfg.d_model, generator=torch.Generator().manual_seed(0))
     planted = (1.5 + step * (2 * noise + 0.3 * signs[:, None])).to(model.cfg.dtype)
 
-    def plant(x, hook):
-        x[:, -1] = planted[hook.examples]
+    def plant(x, hook, batch):
+        x[:, -1] = planted[batch.examples]
         return x
 
     erase = mp.Erase(layers=0, positions="last")

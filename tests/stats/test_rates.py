@@ -42,7 +42,7 @@ def test_with_many_examples_the_aurocs_margin_is_its_spread():
     truth = np.arange(2000) % 2 == 1
     scores = torch.tensor(np.random.default_rng(0).normal(size=(200, 1, 2000)) + truth)
     area, low, high = ranking(truth).auroc(scores)
-    assert (high - low).mean() / 2 == pytest.approx(1.96 * area.std(), rel=0.15)
+    assert (high - low).mean().item() / 2 == pytest.approx(1.96 * area.std().item(), rel=0.15)
 
 
 def test_a_perfect_rate_has_clopper_and_pearsons_interval_from_its_groups():

@@ -72,7 +72,7 @@ def add_controls(
     result = with_stack(result, "baseline", (), _measured(alone, failures))
     if ids is None and set(names) - {"shuffled_labels"}:
         note = "These activations came with no tokens, so the wording may account for any bits."
-        result = with_attributes(result, notes=[note])
+        result = with_sentences(result, notes=[note])
     if not failures:
         return result
     return with_attributes(with_sentences(result, warnings=failures), incomplete=" ".join(failures))

@@ -191,7 +191,7 @@ def _held(result: xr.Dataset) -> Answer:
 
 
 def rates(result: xr.Dataset, cell: Cell) -> list[str]:
-    """A probe's rates as a detector, at a cell. With too few negatives, a note stands in for them."""
+    """A probe's rates as a detector. With too few negatives, a note stands in for them."""
     if "recall" not in result or result.attrs["negatives"] * result.attrs["fpr"] < 1:
         return []
     at, parts = result.sel(cell.where), []
