@@ -1,22 +1,33 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+RUNNABLE := .venv/runnable
 
 DEVICE ?= cuda
 SHAPE ?= 7b
 
-.PHONY: install demo figures gpu-check test test-all test-bridge lint lock
+.PHONY: install demo figures gpu-check test test-all test-bridge test-floors lint lock
 
 install: $(INSTALLED)
 
-$(INSTALLED): requirements.lock pyproject.toml
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+$(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("mechprobe needs Python 3.11 or later: make PYTHON=python3.11")'
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check -r requirements.lock
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --no-build-isolation -e .
+	$(PYTHON) -m venv .venv
+
+# Everything, for development.
+$(INSTALLED): requirements.lock pyproject.toml | $(BIN)/python
+	$(PIP) -r requirements.lock
+	$(PIP) --no-deps --no-build-isolation -e .
+	touch $(RUNNABLE) $@
+
+# Only what the package needs, at the locked versions.
+$(RUNNABLE): requirements.lock pyproject.toml | $(BIN)/python
+	$(PIP) --constraint requirements.lock -e .
 	touch $@
 
-demo: $(INSTALLED)
+demo: $(RUNNABLE)
 	$(BIN)/mechprobe demo
 
 # Each script keeps its finished runs in runs/figures, so this goes on where it was stopped. OPTIONS
@@ -41,7 +52,7 @@ test-all: test
 # TransformerLens 4 needs nothing that 3.9 doesn't, so it lies in a folder that shadows .venv's.
 .venv/%/installed: requirements-%.lock $(INSTALLED)
 	rm -rf $(@D)
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target $(@D) -r $<
+	$(PIP) --no-deps --target $(@D) -r $<
 	PYTHONPATH=$(@D) $(BIN)/python -c 'from transformer_lens import __file__ as f; assert "$(@D)" in f'
 	touch $@
 
@@ -52,6 +63,18 @@ test-bridge: .venv/bridge/installed .venv/bridge-oldest/installed
 	PYTHONPATH="$(CURDIR)/.venv/bridge" $(PYTEST) tests/models
 	PYTHONPATH="$(CURDIR)/.venv/bridge" $(PYTEST) -m "not slow" $(HOOKING)
 	PYTHONPATH="$(CURDIR)/.venv/bridge-oldest" $(PYTEST) tests/models
+
+# The oldest release of each dependency that pyproject.toml allows, but for torch, which is too large.
+# Those of pandas and transformers need the first two named here.
+.venv/floors/installed: pyproject.toml $(INSTALLED)
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target $(@D) \
+		pytz "tokenizers<=0.23.0" \
+		$$(sed -nE '/^dependencies/,/^]/ s/^ *"([a-z0-9-]+)>=([0-9.]+).*/\1==\2/p' $< | grep -v ^torch=)
+	touch $@
+
+test-floors: .venv/floors/installed
+	PYTHONPATH="$(CURDIR)/.venv/floors" PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest tests/test_floors.py
 
 gpu-check: $(INSTALLED)
 	HF_HUB_OFFLINE=1 $(BIN)/python benchmarks/gpu_check.py --device $(DEVICE) --shape $(SHAPE)
