@@ -91,7 +91,7 @@ class Probe(Command):
         if self.test and PROTOCOL not in protocols:
             raise MechprobeError(f"--test needs --protocol {PROTOCOL}.")
         warn_of(tested := [task for source in self.test for task in self.reading.read(source)])
-        shared = {field.name: options.get(field.name) for field in dataclasses.fields(Scope)}
+        shared = {f.name: options[f.name] for f in dataclasses.fields(Scope) if f.name in options}
         shared |= {"seed": self.seed, "fpr": self.fpr, "positive": self.positive}
         return [*analyses, *(mp.Transfer(**shared, test=task) for task in tested)]
 
