@@ -101,3 +101,25 @@ def test_a_constant_is_left_alone(llama, task):
 def test_too_few_examples_to_halve_is_an_error(llama, task):
     with pytest.raises(mp.MechprobeError, match="one half"):
         mp.probe(llama, task.select(range(12)), edits=[mp.Erase()])
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_in_half_precision_a_label_smaller_than_a_rounding_step_is_erased(llama_folder, dtype):
+    """Each of many features leans to the label by a fraction of a step, which rounding restores."""
+    model, count = mp.load_model(llama_folder, dtype=dtype), 400
+    task = mp.ProbeTask(prompts=[f"note {n}" for n in range(count)], labels=["a", "b"] * 200)
+    step, signs = torch.finfo(model.cfg.dtype).eps, torch.tensor([-1.0, 1.0] * 200)
+    noise = torch.randn(count, model.cfg.d_model, generator=torch.Generator().manual_seed(0))
+    planted = (1.5 + step * (2 * noise + 0.3 * signs[:, None])).to(model.cfg.dtype)
+
+    def plant(x, hook, batch):
+        x[:, -1] = planted[batch.examples]
+        return x
+
+    erase = mp.Erase(layers=0, positions="last")
+    edits, cell = [mp.Hook("blocks.0.hook_resid_post", plant), erase], ("resid_post", 0, "last")
+    values = mp.capture(model, task, *cell, edits).values
+    train = sorted(erase.fitted_on(task))
+    left = (values[train, 0, 0, 0].double() - 1.5) * signs[train, None] / step
+    assert abs(left.mean()) < 0.03
+    assert values.equal(mp.capture(model, task, *cell, edits, batch_size=7).values)

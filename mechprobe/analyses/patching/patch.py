@@ -15,7 +15,7 @@ from mechprobe.analyses.patching.attribution import Screened, screen, screening_
 from mechprobe.analyses.patching.noise import DRAWS, with_noise
 from mechprobe.analyses.patching.pairs import MODES, Pair, as_pairs, pair_axis, pair_up
 from mechprobe.analyses.patching.patcher import BATCH, RECORDING, Patcher
-from mechprobe.analyses.patching.shares import distinguishes, pointwise_shares
+from mechprobe.analyses.patching.shares import distinguishes
 from mechprobe.analyses.patching.sources import SOURCE_SITES, SourceAlignment
 from mechprobe.analyses.patching.twins import where_twins_differ
 from mechprobe.analyses.scoring import MetricLike, change_in, check_metric
@@ -35,7 +35,7 @@ from mechprobe.locations.positions import (
 from mechprobe.locations.sites import site_axis
 from mechprobe.locations.windows import as_window
 from mechprobe.models.loading.load import ModelSource
-from mechprobe.stats.intervals import interval
+from mechprobe.stats.intervals import ratio_interval
 from mechprobe.tasks.task import Task
 
 METHODS = ("exact", "screened")
@@ -274,9 +274,7 @@ class Patch(Analysis):
     def mapped(self, study: Study, patcher: Patcher, screened: Screened) -> xr.Dataset:
         """What those scores say of each cell."""
         aligned, pairs = patcher.aligned, patcher.aligned.pairs
-        shares = interval(
-            pointwise_shares(patcher.scores, patcher.total, patcher.blank()), pairs.groups
-        )
+        shares = ratio_interval(patcher.scores, patcher.total, pairs.groups)
         values = dict(zip(("share", "share_low", "share_high"), shares, strict=True))
         values["measured"] = screened.measured
         edited = patcher.study.under(study.edits)  # Noise is no edit of the user's.
