@@ -113,6 +113,20 @@ def test_gpt2_names_indirect_objects_with_the_published_heads(script):
     assert set(heads[-4:]) == {"5.5", "8.6", "8.10", "7.9"}
 
 
+def test_recall(script, llama, llama_folder):
+    subjects = ["laptop", "president", "password", "note", "evidence", "question"]
+    prompts = [f"The {subject} says that the door is" for subject in subjects]
+    task = mp.ProbeTask(prompts=prompts, answers=["red"] * 6, spans={"subject": subjects})
+    said = mp.accuracy(llama, task, max_new_tokens=1).replies.reply.str.strip()
+    facts = pd.DataFrame({"prompt": prompts, "subject": subjects, "attribute": said})
+    facts = facts[said.str.isalnum()]
+    facts.to_json("known.json", orient="records")
+    table = script("meng_geva_recall", "known.json", model=str(llama_folder), draws=1, window=1)
+    (known,) = mp.read_tasks("known.json", spans=["subject"], answer="attribute")
+    expected = mp.knockout(llama, known, sources="subject").log_prob.values.ravel()
+    np.testing.assert_allclose(table[table.source == "subject"]["mean"], expected, atol=1e-3)
+
+
 def test_negations(script, llama_folder):
     for name, flipped in (("plain.csv", 0), ("negated.csv", 1)):
         rows = [

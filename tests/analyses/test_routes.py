@@ -338,6 +338,7 @@ def test_a_route_that_makes_no_sense_is_refused(call, options, message, llama, r
         call(llama, rows, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "said"),
     [

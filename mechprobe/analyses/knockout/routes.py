@@ -5,13 +5,12 @@ the keys and values that were recorded with nothing blocked.
 """
 
 import itertools
-from collections.abc import Callable
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechprobe.analyses.patching.patcher import BATCH, RECORDING, SCORES
+from mechprobe.analyses.patching.patcher import BATCH, RECORDING, SCORES, Advance
 from mechprobe.analyses.patching.recording import (
     Recording,
     Text,
@@ -19,6 +18,7 @@ from mechprobe.analyses.patching.recording import (
     needs_whole_passes,
     recorded_bytes,
 )
+from mechprobe.analyses.patching.reruns import batch_rows
 from mechprobe.analyses.scoring import MetricLike, make_metric
 from mechprobe.analyses.study import Setup, Study
 from mechprobe.edits.knockout import (
@@ -27,7 +27,7 @@ from mechprobe.edits.knockout import (
     check_something_left,
     through_opening,
 )
-from mechprobe.engine.memory import allocate
+from mechprobe.engine.memory import allocate, working_bytes
 from mechprobe.engine.metrics import Rows
 from mechprobe.engine.unembedding import Unembedding
 from mechprobe.errors import MechprobeError, within_memory
@@ -85,11 +85,12 @@ def knock_out(
     metric, count, memory_gb = routes.metric, len(study.task), study.runtime.memory_gb
     intact = torch.zeros(count)
     changes = allocate((count, *routes.shape), torch.float32, SCORES * memory_gb)
-    room = RECORDING * memory_gb * 1e9 / routes.text_bytes * count / len(routes.texts)
+    memory = working_bytes(study.model, memory_gb * 1e9)
+    room = RECORDING * memory / routes.text_bytes * count / len(routes.texts)
 
     def part(examples: slice) -> None:
         runs = metric.runs(torch.arange(count)[examples])
-        before, found = _Blocker(study, routes, runs, advance).measure()
+        before, found = _Blocker(study, routes, runs, memory, advance).measure()
         intact[examples] = metric.combine(before, runs)
         changes[examples] = metric.change(before, found, runs)
         for example, *_ in (~changes[examples].isfinite()).nonzero()[:1].tolist():
@@ -111,15 +112,15 @@ class _Blocker:
     """Some of the metric's runs, which are the `texts` of one recording in their order."""
 
     def __init__(
-        self, study: Study, routes: Routes, runs: Rows, advance: Callable[[float], None]
+        self, study: Study, routes: Routes, runs: Rows, memory: float, advance: Advance
     ) -> None:
         self.routes, self.runs, self.advance = routes, runs, advance
         self.executor, self.head = study.executor, Unembedding(study.executor)
-        self.cfg, self.memory = study.cfg, study.runtime.memory_gb * 1e9
+        self.cfg, self.memory = study.cfg, BATCH * memory
         texts, widest = [routes.texts[run] for run in runs.tolist()], int(routes.widths[runs].max())
         firsts = sorted({layers.start for layers in routes.windows})
         self.recording = Recording(
-            study.executor, texts, (), firsts, widest, RECORDING * self.memory, advance
+            study.executor, texts, (), firsts, widest, RECORDING * memory, advance
         )
 
     def measure(self) -> tuple[Float[Tensor, " run"], Float[Tensor, "run layer position source"]]:
@@ -134,24 +135,19 @@ class _Blocker:
         return before, after - before[:, None, None, None]
 
     def _block_each(self, window: int, position: int, into: Float[Tensor, "run source"]) -> None:
-        """A batch holds rows that run equally many tokens, so that none is padded."""
-        routes, batching, cfg = self.routes, self.executor.batching, self.cfg
+        routes, batching = self.routes, self.executor.batching
         texts, sources = routes.seen[self.runs, position].nonzero().T
-        widths, order = routes.widths[self.runs[texts], position].sort(stable=True)
-        longest = int(self.recording.lengths.max())
+        widths, order = routes.widths[self.runs[texts], position].sort(descending=True, stable=True)
+        depths = torch.full(widths.shape, routes.depths[window])
+        rows = self.recording.lengths[texts[order]], widths, depths
 
         def size(start: int) -> int:
-            width = int(widths[start])
-            numbers = (
-                longest * cfg.n_heads * (8 * cfg.d_head + 4 * width) + 40 * width * cfg.d_model
-            )
-            most = min(batching.size or batching.tokens // width, BATCH * self.memory / 4 / numbers)
-            return min(int(most), int((widths[start:] == width).sum()))
+            return batch_rows(self.cfg, batching, self.memory, *(each[start:] for each in rows))
 
         def work(part: slice) -> None:
             own, width = (texts[order[part]], sources[order[part]]), int(widths[part.start])
             into[own] = self._blocked(routes.windows[window], position, *own, width)
-            self.advance(len(own[0]) * width * routes.depths[window])
+            self.advance(float((widths * depths)[part].sum()))
 
         in_slices(len(order), size, work)
 
