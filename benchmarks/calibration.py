@@ -1,17 +1,19 @@
 """Can the bits, p-values and intervals be believed? Simulations, printed as Markdown tables.
 
-python -m benchmarks.calibration [--maps 100] [--parts truth alarms hard controls coverage]
+python -m benchmarks.calibration [--maps 100] [--parts truth alarms ...]
 """
 
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Literal, get_args
 
 import numpy as np
 import torch
 import tyro
 
+from benchmarks import error_rates
 from benchmarks.designs import (
     DESIGNS,
     HARD_DESIGNS,
@@ -31,7 +33,18 @@ CELLS = 12
 LARGE_MAP = 200
 REDRAWS = 12
 
-Part = Literal["truth", "alarms", "hard", "controls", "coverage"]
+Part = Literal[
+    "truth",
+    "alarms",
+    "hard",
+    "controls",
+    "coverage",
+    "skew",
+    "shares",
+    "rates",
+    "transfer",
+    "related",
+]
 
 
 def estimate(case: Design, x: np.ndarray, protocol: str = "calibrated", **options) -> Estimate:
@@ -166,13 +179,17 @@ def print_truth() -> None:
         row(str(examples), str(k), *(f"{value:.3f}" for value in bits))
 
 
-def main(maps: int = 100, parts: tuple[Part, ...] = get_args(Part)) -> None:
+def main(
+    maps: int = 100, parts: tuple[Part, ...] = get_args(Part), patched: tuple[Path, ...] = ()
+) -> None:
     """Run the simulations on one thread.
 
     Args:
         maps: How many maps stand behind each figure. Designs drawn at random and intervals get
-            twice as many, and planted cells and the paper's protocol half.
+            twice as many, and planted cells and the paper's protocol half. Scores that
+            need no probe get ten times as many.
         parts: Which tables to print.
+        patched: Results of `patch` to resample. By default, GPT-2's heads are patched on two tasks.
     """
     torch.set_num_threads(1)
     random = np.random.default_rng(7)
@@ -205,6 +222,17 @@ def main(maps: int = 100, parts: tuple[Part, ...] = get_args(Part)) -> None:
         for name, case in DESIGNS.items():
             rates = [coverage(case, "calibrated", signal, 2 * maps) for signal in (1, 2, 4)]
             row(name, *rates, "" if case.numeric else coverage(case, "paper", 2, 2 * maps))
+    real = error_rates.real_scores(patched) if {"skew", "shares"} & set(parts) else {}
+    if "skew" in parts:
+        error_rates.print_skew(10 * maps, real)
+    if "shares" in parts:
+        error_rates.print_shares(10 * maps, real)
+    if "rates" in parts:
+        error_rates.print_rates(10 * maps)
+    if "transfer" in parts:
+        error_rates.print_transfer(maps)
+    if "related" in parts:
+        error_rates.print_related(maps)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import xarray as xr
 
 from mechprobe.arguments import choose, format_indices
 from mechprobe.errors import MechprobeError
+from mechprobe.locations.positions import TWINS_DIFFER
 from mechprobe.locations.sites import site_axis
 from mechprobe.results.reading import (
     axis_title,
@@ -85,6 +86,8 @@ def position_title(token: str, role: str, number: int) -> str:
         return f'token "{visible(token).strip()}" (position {number})'
     if token == "all":
         return "all tokens together"
+    if token == TWINS_DIFFER:
+        return "the place where the twins differ"
     span, _, end = visible(token).rpartition(":")
     if span and end in ("first", "last"):
         return f'the {end} token of "{span}"'

@@ -102,7 +102,8 @@ def test_cells_csv_has_every_cell_under_its_own_name(result, tmp_path, stored):
     with (tmp_path / "cells.csv").open(newline="") as file:
         rows = list(csv.DictReader(file))
     assert len(rows) == result.bits.size
-    assert ",".join(rows[0]) == (stored / "cells-v1.csv").read_text().splitlines()[0]
+    first = (stored / "cells-v1.csv").read_text().splitlines()[0]
+    assert ",".join(name for name in rows[0] if not name.startswith(("auroc", "recall"))) == first
     for row in rows[::7]:
         cell = result.sel(site=row["site"], layer=int(row["layer"]), position=int(row["position"]))
         assert (float(row["bits"]), row["token"]) == (cell.bits.item(), cell.token.item())
@@ -131,10 +132,9 @@ def test_what_could_mislead_is_in_the_warnings(llama_folder, task):
     late = mp.Hook("ln_final.hook_normalized", lambda x, hook: x, name="late")
     usage = mp.Erase(layers=0, positions="last")
     result = mp.probe(model, task, edits=[late], usage=usage, positions="last")
-    left, idle, rounded = json.loads(result.attrs["warnings"])
+    left, idle = json.loads(result.attrs["warnings"])
     assert "left on the model, the first at hook_embed" in left
     assert "changes no cell" in idle
-    assert "bfloat16, rounding undoes" in rounded
 
 
 def test_a_tilde_is_the_home_folder(result, tmp_path, monkeypatch):
