@@ -41,7 +41,7 @@ def main(
     results = [analysis(loaded, task, progress=True) for analysis in analyses]
     stream, parts, blocked = map(mp.plot.curves, results)
     caption = f"{len(task)} facts of known_1000.json that {model} completes rightly."
-    figure = tiled([[parts], [stream, blocked]], "Recalling a fact", caption)
+    figure = tiled([[stream, blocked], [parts]], "Recalling a fact", caption)
     save(out, __file__, pd.concat(rows(result, *MEASURES) for result in results), figure)
 
 
