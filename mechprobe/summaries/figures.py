@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import xarray as xr
@@ -112,20 +112,24 @@ def curve_axis(result: xr.Dataset) -> str:
 
 
 def score_charts(result: xr.Dataset, label: str) -> list[Chart]:
-    """The score's curves: a chart per site, a curve per position.
+    """The score's curves: a chart per site, a curve per position and source.
 
     Along any other axis, such as heads, each point is the strongest step's.
     """
     axes, across, score = cell_axes(result), curve_axis(result), score_of(result)
-    others = [axis for axis in axes if axis not in (across, "site", "position")]
+    others = [axis for axis in axes if axis not in (across, "site", "position", "source")]
     groups = _position_curves(result) if "position" in axes else {score.title: []}
+    sources = result.source.values.tolist() if "source" in set(axes) - {across} else [None]
+    lines = [(name, source) for name in groups for source in sources]
 
-    def curve(own: xr.Dataset, name: str, index: int) -> Series:
+    def curve(own: xr.Dataset, name: str, source: Any, index: int) -> Series:
         own = own[[score.name, "low", "high"]]
         # A mean's error is at most the mean of its parts' errors, however they are correlated.
         # The pointwise values would give too narrow a band: they don't show what folds share.
         if positions := groups[name]:
             own = own.isel(position=positions).mean("position", skipna=False, keep_attrs=True)
+        if source is not None:
+            own, name = own.sel(source=source), f"{name} to {visible(str(source))}"
         if others:
             size = abs(own[score.name] - score.centre) if score.two_sided else own[score.name]
             own = own.isel(size.fillna(-np.inf).argmax(others))
@@ -139,7 +143,7 @@ def score_charts(result: xr.Dataset, label: str) -> list[Chart]:
             title + which,
             axis_title(result, across),
             label,
-            [curve(own, name, index) for index, name in enumerate(groups)],
+            [curve(own, *line, index) for index, line in enumerate(lines)],
             None if is_difference(result) else score.maximum or None,
             "linear" if steps.dtype.kind == "f" else "steps",
             [] if steps.dtype.kind in "fiu" else [visible(str(step)) for step in steps],

@@ -212,6 +212,19 @@ def test_a_knockout_is_a_mask_in_a_window_of_layers(design, window, options, des
     assert np.abs(expected).max() > 0.01
 
 
+def test_a_knockouts_summary_names_the_routes_that_harm_and_draws_each_source(llama, rows):
+    result = mp.knockout(llama, rows, sources=["verb", "word"])
+    assert mp.summary_of(result).answers[0].verdict == "Not shown"
+    result.logit_diff.loc[{"layer": [1, 2]}] = [[[5, -2]], [[5, -3]]]
+    result.p_value.loc[{"layer": [1, 2]}] = 0.001
+    summary = mp.summary_of(result)
+    (answer,), (chart,) = summary.answers, summary.curves().panels
+    assert '"word" lowers the logit difference at layers 1-2, and most at layer 2' in answer.text
+    assert "verb" not in answer.text
+    drawn = {series.name: series.mean[2] for series in chart.series}
+    assert drawn == {"last token to verb": 5, "last token to word": -3}
+
+
 def test_a_knockout_takes_any_metric(llama, reference, rows):
     aliases = [["red", "12"], ["7"], ["blue"]]
     task, tokenizer = dataclasses.replace(rows, answers=aliases, rivals=None), llama.tokenizer

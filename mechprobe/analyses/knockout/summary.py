@@ -2,15 +2,14 @@
 
 import itertools
 
-from mechprobe.results.cells import ranked, step_titles
+from mechprobe.results.cells import ranked
 from mechprobe.results.reading import passing, scores
-from mechprobe.summaries.figures import Chart, Charts, Maps, colour, series_of
+from mechprobe.summaries.figures import Charts, Maps
 from mechprobe.summaries.phrases import TEST, count_passing, estimate, layers_of
 from mechprobe.summaries.summary import NOT_SHOWN, Answer, Summary
-from mechprobe.text import visible
 
 _QUESTION = "By which route does the answer travel?"
-_MOST_ROUTES = _MOST_CHARTS = 6
+_MOST_ROUTES = 3
 
 
 class KnockoutSummary(Summary):
@@ -22,42 +21,20 @@ class KnockoutSummary(Summary):
 
     def ask(self) -> list[Answer]:
         result, metric = self.result, self.score.title.removeprefix("Change in ")
-        first, *rest = self._routes(metric) or [""]
+        routes = self._routes(metric)
         details = [
             f"With nothing blocked, the mean {metric} is {float(result.intact.mean()):z.2f}."
         ]
         details.append(f"{count_passing(result)} {TEST}.")
-        if not first:
+        if len(routes) > _MOST_ROUTES:
+            details.append(f"These are the {_MOST_ROUTES} strongest of {len(routes)} such routes.")
+        if not routes:
             text = f"No knockout both lowers the {metric} and passes {TEST}."
             return [Answer(_QUESTION, NOT_SHOWN, text, details)]
-        return [Answer(_QUESTION, "", first, [*rest[: _MOST_ROUTES - 1], *details])]
+        return [Answer(_QUESTION, "", " ".join(routes[:_MOST_ROUTES]), details)]
 
     def figures(self) -> dict[str, Maps | Charts]:
         return {"curves": self.curves(), **super().figures()}
-
-    def curves(self) -> Charts:
-        """A chart for each position, or for the strongest few, and a curve for each source."""
-        result, titles = self.result, step_titles(self.result, "position")
-        sizes = abs(scores(result)).max(["layer", "source"]).values
-        across = "Middle layer of the window" if result.attrs["window"] > 1 else "Layer"
-        charts = [
-            Chart(
-                f"Attention from {titles[at]}",
-                across,
-                self.score.label,
-                [
-                    series_of(
-                        result.isel(position=at, source=n),
-                        self.score.name,
-                        f"to {visible(source)}",
-                        colour(n),
-                    )
-                    for n, source in enumerate(result.source.values.tolist())
-                ],
-            )
-            for at in sorted((-sizes).argsort(kind="stable")[:_MOST_CHARTS])
-        ]
-        return Charts("By layer", "Bands are 95% intervals, each for its own point.", charts, True)
 
     def method(self) -> str:
         window = self.result.attrs["window"]

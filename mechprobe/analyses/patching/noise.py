@@ -25,6 +25,7 @@ from mechprobe.models.model import Model
 from mechprobe.prompts.encode import Prompts
 from mechprobe.prompts.sources import locate_sources
 from mechprobe.stats.seeds import generator
+from mechprobe.text import plural
 
 # Both are ROME's: the noise in standard deviations of the embeddings, and its draws.
 DEVIATIONS, DRAWS = 3, 10
@@ -42,7 +43,7 @@ def with_noise(pairs: Pairs, metric: MetricLike, at: Positions, draws: int, seed
     note = (
         f"Each prompt is paired with itself under noise on the embeddings of {format_positions(at)}"
         f": Gaussian, with {DEVIATIONS} times the standard deviation of the vocabulary's "
-        f"embeddings. A score is the mean over draws of the noise, of which there are {draws}."
+        f"embeddings. A score is the mean over {plural(draws, 'draw')} of the noise."
     )
     changed = {
         "setup": copies.under([*setup.edits, Noise(at, size, seed)]),

@@ -65,7 +65,7 @@ class PatchSummary(Summary):
 
     def method(self) -> str:
         noise, window = (self.result.attrs.get(name) for name in ("noise", "window"))
-        name = f"causal tracing, with noise on {visible(noise)}" if noise else "patching"
+        name = f"causal tracing of {visible(noise)}" if noise else "patching"
         name += " by source" * ("source" in self.result.dims)
         return f"{name}, in windows of {window} layers" if window else name
 
