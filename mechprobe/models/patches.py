@@ -76,6 +76,21 @@ def attention_kernel(attention: nn.Module, name: str) -> AbstractContextManager[
     return patch.object(attention, "config", config)
 
 
+@contextmanager
+def keys_ungrouped(blocks: nn.Module) -> Iterator[None]:
+    """Have attention take keys and values for every head, from hooks, where heads share them.
+
+    Only TransformerLens 3.9 has an option for it, which copies the weights in every pass.
+    """
+    counts = ("repeat_kv_heads", "num_key_value_groups", "kv_repeats")
+    with ExitStack() as stack:
+        for block in blocks.children():
+            own = getattr(block.attn, "original_component", block.attn)
+            for name in vars(own).keys() & counts:
+                stack.enter_context(patch.object(own, name, 1))
+        yield
+
+
 def allow_pickling_of_bridges() -> None:
     """Let Ray send a bridge to its workers.
 

@@ -1,0 +1,119 @@
+"""A few pairs, recorded once so that they can be scored under any number of masks."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from mechprobe.analyses.circuits.forward import MaskedModel
+from mechprobe.analyses.circuits.plan import Plan
+from mechprobe.engine.batches import Batch, make_batch
+from mechprobe.engine.executor import Stream
+from mechprobe.engine.metrics import last_tokens
+from mechprobe.engine.unembedding import Unembedding
+from mechprobe.models.cache import Cache
+
+PerPair = Float[Tensor, " pair"]
+
+
+class Recording:
+    """`batch` has the clean prompts' windows, with a row for each run of the metric.
+
+    `clean` and `corrupted` are the whole model's scores on the two prompts.
+    """
+
+    @torch.no_grad()
+    def __init__(self, model: MaskedModel, plan: Plan, pairs: Sequence[int]) -> None:
+        self.pairs, self._metric, self._head = list(pairs), plan.metric, Unembedding(model.executor)
+        executor, metric = model.executor, plan.metric
+        rows = [_row(plan, executor.shareable, p, run) for p in pairs for run in plan.runs[p]]
+        self._runs = torch.tensor([row.run for row in rows])
+        sources = [torch.tensor(row.counterparts[row.start :]) for row in rows]
+        columns = torch.arange(len(rows))[:, None], pad_sequence(sources, batch_first=True)
+        activations = {}
+
+        def keep(name: str, x: Tensor, hook: Any) -> None:
+            activations[name] = x[columns]
+
+        whole = _batch(plan, [(row.corrupted, 0, row.run) for row in rows])
+        cache = Cache.empty(len(rows))
+        hooks = [(name, partial(keep, name)) for name in model.points]
+        corrupted = executor.run(whole, hooks, cache=cache)
+        before = Cache.stack([cache.row(n, slice(row.start)) for n, row in enumerate(rows)])
+        self.batch = _batch(plan, [(row.clean, row.start, row.run) for row in rows])
+        self.final = executor.run(self.batch, cache=before.fork())
+        self.run = partial(model.run, self.batch, _ungrouped(before, model.cfg), activations)
+
+        metric.refer(self._runs, last_tokens(self.final, self.batch, metric.width))
+        self.clean, self.corrupted = self.scores(self.final), self.scores(corrupted, whole)
+        self._expected = self._log_probabilities(self.final)
+        # A metric's last tokens count from the prompt's last on, and each as much as the others.
+        more = torch.tensor([len(metric.appended[row.run]) for row in rows])
+        read = torch.arange(metric.width) >= metric.width - 1 - more[:, None]
+        owned = torch.tensor(self.pairs)[:, None] == torch.tensor([row.pair for row in rows])
+        weights = (owned[..., None] & read).flatten(1).float()
+        self._weights = weights / weights.sum(1, keepdim=True)
+
+    def scores(self, final: Stream, batch: Batch | None = None) -> PerPair:
+        """The metric, given what the logits receive."""
+        batch, metric = batch or self.batch, self._metric
+        ends = last_tokens(final, batch, metric.width)
+        return metric.combine(metric(self._head, ends, batch, self._runs), self._runs)
+
+    def divergence(self, final: Stream) -> PerPair:
+        """KL(the whole model's prediction ‖ this one), over the tokens that the metric reads."""
+        each = (self._expected.exp() * (self._expected - self._log_probabilities(final))).sum(-1)
+        return self._weights @ each.flatten().cpu()
+
+    def _log_probabilities(self, final: Stream) -> Float[Tensor, "run token d_vocab"]:
+        ends = last_tokens(final, self.batch, self._metric.width)
+        return self._head.over(ends, self.batch, lambda logits, rows: logits.log_softmax(-1))
+
+
+class _Row(NamedTuple):
+    """One run of a pair. Its window begins at the token `start`."""
+
+    pair: int
+    run: int
+    clean: int
+    corrupted: int
+    start: int
+    counterparts: list[int]
+
+
+def _row(plan: Plan, shareable: Sequence[int], pair: int, run: int) -> _Row:
+    clean, corrupted = plan.paired.donors[pair], plan.paired.recipients[pair]
+    start = min(plan.shared[pair], shareable[clean], shareable[corrupted])
+    own = plan.counterparts[pair]
+    appended = range(own[-1] + 1, own[-1] + 1 + len(plan.metric.appended[run]))
+    return _Row(pair, run, clean, corrupted, start, [*own, *appended])
+
+
+def _batch(plan: Plan, rows: Sequence[tuple[int, int, int]]) -> Batch:
+    """From each row's example, first token and run. One example may be in several rows."""
+    prompts, appended = plan.setup.prompts, plan.metric.appended
+    each = [
+        make_batch(prompts, [example], appended={example: appended[run]}, cached={example: start})
+        for example, start, run in rows
+    ]
+    tokens, mask = (
+        pad_sequence([getattr(one, name)[0] for one in each], batch_first=True)
+        for name in ("tokens", "mask")
+    )
+    steps = torch.arange(tokens.shape[1])
+    index = torch.cat([one.index[:, :1] for one in each]) + steps
+    position = torch.cat([one.position[:, :1] for one in each]) + steps
+    return Batch([row[0] for row in rows], tokens, mask, index, position)
+
+
+def _ungrouped(cache: Cache, cfg: Any) -> Cache:
+    """With keys and values for every head."""
+
+    def copied(heads: Tensor) -> Tensor:
+        return heads.repeat_interleave(cfg.n_heads // heads.shape[2], 2)
+
+    return Cache(cache.mask, {n: (copied(k), copied(v)) for n, (k, v) in cache.layers.items()})
