@@ -55,6 +55,12 @@ class MaskedModel:
         """The hook points that `run` needs of the corrupted prompts."""
         return [*(f"blocks.{layer}.{point}" for layer, point in self._points), self.final]
 
+    @property
+    def needed(self) -> list[str]:
+        """All the hook points that `run` uses."""
+        layers = range(self.cfg.n_layers)
+        return [*self.points, *(f"blocks.{n}.attn.hook_{part}" for n in layers for part in "qkv")]
+
     def run(
         self,
         batch: Batch,
@@ -103,9 +109,8 @@ class MaskedModel:
 
         hooks = [(f"blocks.{n}.{point}", partial(at, n, point)) for n, point in self._points]
         hooks += [
-            (f"blocks.{layer}.attn.hook_{part}", lambda x, hook, part=part: heads[part].to(x))
-            for layer in range(self.cfg.n_layers)
-            for part in "qkv"
+            (name, lambda x, hook, part=name[-1]: heads[part].to(x))
+            for name in self.needed[len(self.points) :]
         ]
         with keys_ungrouped(self.executor.model.hooked.blocks):
             self.executor.run(batch, hooks, cache=cache.fork())

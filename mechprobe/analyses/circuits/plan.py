@@ -37,7 +37,7 @@ class Plan:
                 "any other pair's. Make each pair end alike, and differ only by words that "
                 "replace each other."
             )
-        self.unequal = sum(len(both[pair][0]) != len(both[pair][1]) for pair in self.usable)
+        self.unequal = {pair for pair in self.usable if len(both[pair][0]) != len(both[pair][1])}
         self.shared = [shared_start(*pair) for pair in both]
         self.runs: list[list[int]] = [[] for _ in both]
         for run, pair in enumerate(self.metric.rows):
@@ -76,7 +76,7 @@ class Plan:
         notes, count = list(self.paired.notes), len(self.runs)
         if self.unequal:
             notes.append(
-                f"In {self.unequal:,} of {count:,} pairs the prompts have different numbers of "
+                f"In {len(self.unequal):,} of {count:,} pairs the prompts have different numbers of "
                 "tokens. The stretches that differ were lined up at their ends."
             )
         if left := count - len(self.usable):
@@ -103,7 +103,7 @@ class Plan:
         cfg, (rows, window, length) = self.setup.cfg, self._shape(pairs)
         heads = cfg.n_heads * cfg.d_head
         numbers = cfg.n_layers * (window * (3 * cfg.d_model + heads) + 2 * length * heads)
-        return rows * (numbers * cfg.dtype.itemsize + 4 * self.metric.width * cfg.d_vocab_out)
+        return rows * (numbers * cfg.dtype.itemsize + 4 * cfg.d_vocab_out)
 
     def running_bytes(self, pairs: Sequence[int]) -> int:
         """About what a pass over these pairs takes, with its gradients and their recording."""

@@ -50,13 +50,14 @@ class Recording:
 
         metric.refer(self._runs, last_tokens(self.final, self.batch, metric.width))
         self.clean, self.corrupted = self.scores(self.final), self.scores(corrupted, whole)
-        self._expected = self._log_probabilities(self.final)
-        # A metric's last tokens count from the prompt's last on, and each as much as the others.
-        more = torch.tensor([len(metric.appended[row.run]) for row in rows])
-        read = torch.arange(metric.width) >= metric.width - 1 - more[:, None]
-        owned = torch.tensor(self.pairs)[:, None] == torch.tensor([row.pair for row in rows])
-        weights = (owned[..., None] & read).flatten(1).float()
-        self._weights = weights / weights.sum(1, keepdim=True)
+        # A pair's prediction is read in its first run, where its answers part.
+        first = [plan.runs[pair][0] for pair in pairs]
+        later = torch.tensor([len(metric.appended[run]) for run in first])
+        later -= torch.tensor([len(metric.shared[pair]) for pair in pairs])
+        places = [self._runs.tolist().index(run) for run in first]
+        self._first = self.batch.rows(places)
+        self._read = torch.tensor(places), self._first.mask.sum(1) - 1 - later
+        self._expected = self._prediction(self.final)
 
     def scores(self, final: Stream, batch: Batch | None = None) -> PerPair:
         """The metric, given what the logits receive."""
@@ -65,19 +66,16 @@ class Recording:
         return metric.combine(metric(self._head, ends, batch, self._runs), self._runs)
 
     def divergence(self, final: Stream) -> PerPair:
-        """KL(the whole model's prediction ‖ this one), over the tokens that the metric reads."""
-        each = (self._expected.exp() * (self._expected - self._log_probabilities(final))).sum(-1)
-        return self._weights @ each.flatten().cpu()
+        """KL(the whole model's prediction ‖ this one)."""
+        return (self._expected.exp() * (self._expected - self._prediction(final))).sum(1).cpu()
 
-    def _log_probabilities(self, final: Stream) -> Float[Tensor, "run token d_vocab"]:
-        ends = last_tokens(final, self.batch, self._metric.width)
-        return self._head.over(ends, self.batch, lambda logits, rows: logits.log_softmax(-1))
+    def _prediction(self, final: Stream) -> Float[Tensor, "pair d_vocab"]:
+        return self._head.over(final[self._read], self._first, lambda x, _: x.log_softmax(1))
 
 
 class _Row(NamedTuple):
     """One run of a pair. Its window begins at the token `start`."""
 
-    pair: int
     run: int
     clean: int
     corrupted: int
@@ -90,7 +88,7 @@ def _row(plan: Plan, shareable: Sequence[int], pair: int, run: int) -> _Row:
     start = min(plan.shared[pair], shareable[clean], shareable[corrupted])
     own = plan.counterparts[pair]
     appended = range(own[-1] + 1, own[-1] + 1 + len(plan.metric.appended[run]))
-    return _Row(pair, run, clean, corrupted, start, [*own, *appended])
+    return _Row(run, clean, corrupted, start, [*own, *appended])
 
 
 def _batch(plan: Plan, rows: Sequence[tuple[int, int, int]]) -> Batch:

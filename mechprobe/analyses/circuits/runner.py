@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from jaxtyping import Float
@@ -32,7 +32,8 @@ class Scores(NamedTuple):
 class Runner:
     """A recording that doesn't fit is made again each time that it is needed."""
 
-    def __init__(self, study: Study, plan: Plan) -> None:
+    def __init__(self, plan: Plan) -> None:
+        study = cast(Study, plan.setup)
         self.study, self.plan, self.graph = study, plan, plan.graph
         self.model = MaskedModel(study.executor, plan.graph)
         self._kept: dict[tuple[int, ...], Recording] = {}
@@ -51,16 +52,18 @@ class Runner:
             lambda part: work(self._recording(tuple(order[part]))),
         )
 
-    def ends(self, pairs: Sequence[int], advance: Callable[[float], None]) -> Tensor:
-        """The whole model's scores, on the clean prompts and on the corrupted: [2, pair]."""
+    def ends(self, parts: Sequence[Sequence[int]]) -> Float[Tensor, "2 pair"]:
+        """By every pair's number, the whole model's metric on the clean and the corrupted prompt."""
         found = torch.zeros(2, len(self.plan.runs))
 
         def work(recording: Recording) -> None:
             found[:, recording.pairs] = torch.stack([recording.clean, recording.corrupted])
             advance(len(recording.pairs))
 
-        self.each(pairs, work)
-        return found[:, list(pairs)]
+        with self.bar("Recording pairs", sum(map(len, parts))) as advance:
+            for pairs in parts:
+                self.each(pairs, work)
+        return found
 
     @torch.no_grad()
     def score(

@@ -2,22 +2,24 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import torch
 from jaxtyping import Bool, Float, Int
+from numpy.typing import ArrayLike
 from scipy.optimize import brentq
 from scipy.special import expit
 from torch import Tensor
 
 from mechprobe.analyses.circuits.forward import Mask
-from mechprobe.analyses.circuits.recording import Recording
+from mechprobe.analyses.circuits.recording import PerPair, Recording
 from mechprobe.analyses.circuits.runner import Runner
 from mechprobe.stats.seeds import generator
 
 # By method, the steps between the corrupted input and the clean one at which gradients are taken.
 GRADIENT_STEPS = {"learned": 5, "eap-ig": 5, "eap": 1}
-STEPS, PAIRS_PER_STEP = 120, 8
+_STEPS, _PAIRS_PER_STEP = 120, 8
+# A pass with its gradient takes about this many without.
+_WITH_GRADIENT = 2.2
 _RATE = 0.25
 _KL_WEIGHT = 0.3
 # A mask is learned on the edges of the largest attribution: this many, or thrice its size.
@@ -29,7 +31,74 @@ Kept = Bool[Tensor, " edge"]
 Advance = Callable[[float], None]
 
 
-def attribution(runner: Runner, pairs: Sequence[int], steps: int, advance: Advance) -> Mask:
+class Search:
+    """Finds circuits on two halves of the pairs, or on both. `total` is by every pair's number."""
+
+    def __init__(
+        self, runner: Runner, halves: Sequence[Sequence[int]], total: PerPair, method: str, seed: int
+    ) -> None:
+        self._runner, self._halves, self._method, self._seed = runner, halves, method, seed
+        self._pairs = [pair for half in halves for pair in half]
+        self._total = float(total[self._pairs].mean())
+        with runner.bar("Scoring edges", len(self._pairs)) as advance:
+            self._scores = [attribute(runner, own, GRADIENT_STEPS[method], advance) for own in halves]
+        # Each edge's estimated effect, as a share of the total.
+        self.attribution = torch.stack(self._scores).sum(0) / (self._total * len(self._pairs))
+
+    def circuits(self, sizes: Sequence[int]) -> list[Kept]:
+        """A circuit of each size, which doesn't depend on the other sizes."""
+        return self._find("Learning circuits", self._pairs, self.attribution, sizes)
+
+    def on_halves(self, size: int) -> list[Kept]:
+        """The circuit of this size that each half gives alone."""
+        both = enumerate(zip(self._halves, self._scores, strict=True), 1)
+        return [self._find(f"Learning on half {n}", *half, [size])[0] for n, half in both]
+
+    def _find(
+        self, description: str, pairs: Sequence[int], scores: Mask, sizes: Sequence[int]
+    ) -> list[Kept]:
+        found = {size: as_kept(_largest(scores, size), len(scores)) for size in sizes}
+        unsettled = [size for size in sizes if 0 < size < len(scores)]
+        if self._method == "learned" and unsettled:
+            self._runner.forget()
+            masks = [_LearnedMask(scores, size, self._seed, description) for size in unsettled]
+            with self._runner.bar(description, _STEPS) as advance:
+                self._learn(masks, pairs, advance)
+            found |= {mask.size: mask.kept() for mask in masks}
+        return list(found.values())
+
+    def _learn(self, masks: list["_LearnedMask"], pairs: Sequence[int], advance: Advance) -> None:
+        """The loss is each pair's error in the metric, as a share of the total, and some KL."""
+        order = generator(self._seed, "steps").permutation(pairs).tolist()
+        batches = [order[n : n + _PAIRS_PER_STEP] for n in range(0, len(order), _PAIRS_PER_STEP)]
+
+        @torch.enable_grad()
+        def gradient(recording: Recording, mask: _LearnedMask) -> Tensor:
+            final = recording.run(mask.weights()).final
+            error = (recording.scores(final) - recording.clean).abs() / abs(self._total)
+            loss = (error + _KL_WEIGHT * recording.divergence(final)).sum() / _PAIRS_PER_STEP
+            return torch.autograd.grad(loss, mask.logits)[0]
+
+        def work(recording: Recording) -> None:
+            for mask, own in [(mask, gradient(recording, mask)) for mask in masks]:
+                mask.logits.grad += own
+
+        for step in range(_STEPS):
+            for mask in masks:
+                mask.begin(step / _STEPS)
+            self._runner.each(batches[step % len(batches)], work)
+            for mask in masks:
+                mask.optimiser.step()
+            advance(1)
+
+
+def search_passes(method: str, sizes: int, pairs: int) -> float:
+    """The work of a search with its halves, in forward passes over its pairs."""
+    learned = (sizes + 2) * _STEPS * min(1, _PAIRS_PER_STEP / pairs) * (method == "learned")
+    return _WITH_GRADIENT * (GRADIENT_STEPS[method] + learned)
+
+
+def attribute(runner: Runner, pairs: Sequence[int], steps: int, advance: Advance) -> Mask:
     """Each edge's effect on the metric, estimated by gradient and summed over the pairs.
 
     It is its sender's change on the clean prompt, times its receiver's gradient. With one step that
@@ -52,67 +121,30 @@ def attribution(runner: Runner, pairs: Sequence[int], steps: int, advance: Advan
     return total
 
 
-def largest(scores: Mask, count: int) -> Int[Tensor, " count"]:
+def _largest(scores: Mask, count: int) -> Int[Tensor, " count"]:
     """The edges whose scores are furthest from zero, in that order."""
     return scores.abs().argsort(descending=True, stable=True)[:count]
 
 
-def as_kept(edges: Sequence[int] | Int[Tensor, " count"], graph_size: int) -> Kept:
+def as_kept(edges: ArrayLike, graph_size: int) -> Kept:
     """A circuit, from its edges' numbers."""
     return torch.zeros(graph_size).bool().index_fill(0, torch.as_tensor(edges).long(), True)
-
-
-def learn(
-    runner: Runner,
-    pairs: Sequence[int],
-    scores: Mask,
-    sizes: Sequence[int],
-    total: float,
-    seed: int,
-    advance: Advance,
-) -> list[Kept]:
-    """A circuit of each size, which doesn't depend on the other sizes.
-
-    The loss is each pair's error in the metric, as a share of the mean `total`, and some of its KL.
-    """
-    masks = [_LearnedMask(scores, size, seed) for size in sizes]
-    unsettled = [mask for mask in masks if 0 < mask.size < len(scores)]
-    order = generator(seed, "steps").permutation(pairs).tolist()
-    batches = [order[n : n + PAIRS_PER_STEP] for n in range(0, len(order), PAIRS_PER_STEP)]
-
-    @torch.enable_grad()
-    def work(gradients: dict[tuple[int, int], Mask], recording: Recording) -> None:
-        for number, mask in enumerate(unsettled):
-            final = recording.run(mask.weights()).final
-            error = (recording.scores(final) - recording.clean).abs() / abs(total)
-            loss = (error + _KL_WEIGHT * recording.divergence(final)).sum() / PAIRS_PER_STEP
-            (gradients[number, recording.pairs[0]],) = torch.autograd.grad(loss, mask.logits)
-
-    for step in range(STEPS if unsettled else 0):
-        gradients: dict[tuple[int, int], Mask] = {}
-        for mask in unsettled:
-            mask.draw(step / STEPS)
-        runner.each(batches[step % len(batches)], partial(work, gradients))
-        for number, mask in enumerate(unsettled):
-            mask.logits.grad = sum(own for (n, _), own in gradients.items() if n == number)
-            mask.optimiser.step()
-        advance(1)
-    return [mask.kept() for mask in masks]
 
 
 class _LearnedMask:
     """A soft choice of the `size` best candidates, under logistic noise."""
 
-    def __init__(self, scores: Mask, size: int, seed: int) -> None:
+    def __init__(self, scores: Mask, size: int, seed: int, purpose: str) -> None:
         self.size, self._graph_size = size, len(scores)
-        self._candidates = largest(scores, max(_CANDIDATES, 3 * size))
+        self._candidates = _largest(scores, max(_CANDIDATES, 3 * size))
         ranks = torch.arange(1, len(self._candidates) + 1)
         self.logits: Float[Tensor, " candidate"] = (-ranks.log()).requires_grad_()
         self.optimiser = torch.optim.Adam([self.logits], _RATE)
-        self._random = generator(seed, f"mask of {size}")
+        self._random = generator(seed, f"{purpose}, {size} edges")
 
-    def draw(self, done: float) -> None:
-        """Fix one step's noise, and the threshold at which the weights add up to its size."""
+    def begin(self, done: float) -> None:
+        """Fix a step's noise, and the threshold at which the weights add up to its size."""
+        self.logits.grad = torch.zeros_like(self.logits)
         count = len(self._candidates)
         wanted = self.size * max(1, count / 2 / self.size) ** max(0, 1 - done / _FALLING)
         noise = self._random.logistic(size=count)
