@@ -22,37 +22,26 @@ class DifferenceSummary(Summary):
         downstream = bool(edited.any() and not edited.all())
         question = "Did it change downstream?" if downstream else "Did it change?"
         passes = passing(result) & ~edited if downstream else passing(result)
-        details = [
-            f"The map is a difference in {score_of(result).title}: {' minus '.join(self.sides)}."
-        ]
+        details = [f"The map is {score_of(result).title}, {self.subject()[0]}."]
         if downstream:
             details.append(
                 f"The edit itself writes to {plural(int(edited.sum()), 'cell')}, in "
                 f"{region(result, edited)}. The largest change there is "
                 f"{self._change(ranked(result, 1, among=edited)[0])}."
             )
+        change = f"{best}: {self._change(best)}."
         if not best.passes:
-            text = (
-                f"No {'other ' if downstream else ''}cell's difference passes {TEST}. That doesn't "
-                "show that the maps are equal."
-            )
-            chance = f"The largest estimate, at {best}, could be chance: {self._change(best)}."
-            return [Answer(question, NOT_SHOWN, text, [chance, *details])]
+            text = "None is shown, but the maps may still differ. The largest could be chance, at"
+            return [Answer(question, NOT_SHOWN, f"{text} {change}", details)]
         higher, lower = (int((passes & (sign * scores(result) > 0)).sum()) for sign in (1, -1))
-        cells = plural(higher + lower, "cell") + (" downstream" if downstream else "")
         details.append(
-            f"{cells} {'passes' if higher + lower == 1 else 'pass'} {TEST}, in "
-            f"{region(result, passes)}: {higher:,} above zero and {lower:,} below. The largest of "
-            "many differences tends to read large."
+            f"Differences pass {TEST} in {region(result, passes)}: {higher:,} above zero and "
+            f"{lower:,} below. The largest of many tends to read large."
         )
-        text = f"The maps differ most at {best}: {self._change(best)}."
-        return [Answer(question, YES, text, details)]
+        return [Answer(question, YES, f"The maps differ most at {change}", details)]
 
     def subject(self) -> list[str]:
         return [" minus ".join(self.sides)]
-
-    def method(self) -> str:
-        return {"probe": "", "patch": "patching"}.get(name := super().method(), name)
 
     @property
     def caveat(self) -> str:
@@ -71,19 +60,18 @@ class DifferenceSummary(Summary):
         for name, column in found.items():
             measure = column.measure
             if name == score.name:
-                measure = replace(measure, title=f"Difference in {measure.title}")
+                measure = replace(measure, title=f"Difference: {measure.title}")
             elif name in ("a", "b"):
                 title = f"{score.title}: {self.sides[name == 'b']}"
                 measure = replace(score, title=title, two_sided=False, interval=f"{name}_")
             elif measure.subtracts:
-                words = measure.title
-                title = f"Change in {words[0].lower() + words[1:] if words[1].islower() else words}"
+                title = f"Difference: {measure.title}"
                 measure = replace(measure, title=title, two_sided=True, centre=0, least=0.1)
             found[name] = column._replace(measure=measure)
         return found
 
     @cached_property
-    def opening_cell(self) -> Cell:
+    def leading_cell(self) -> Cell:
         return ranked(self.result, 1, among=None if self.edited.all() else ~self.edited)[0]
 
     @cached_property
