@@ -6,6 +6,8 @@ from .analyses.behaviour.accuracy import Accuracy, accuracy
 from .analyses.behaviour.repair import fit_adapter
 from .analyses.behaviour.steering import DoseResponse, dose_response
 from .analyses.capture import activations_of, capture
+from .analyses.circuits.circuit import Circuit, circuit
+from .analyses.circuits.stored import save_circuit
 from .analyses.comparing.compare import compare
 from .analyses.erasure.erasure import Erasure, erasure
 from .analyses.lens.lens import Lens, lens

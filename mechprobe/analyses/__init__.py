@@ -7,6 +7,7 @@ ANALYSES = {
     "transfer_by_layer": "TransferByLayer",
     "transfer_by_task": "TransferByTask",
     "patch": "Patch",
+    "circuit": "Circuit",
     "lens": "Lens",
     "accuracy": "Accuracy",
     "dose_response": "DoseResponse",

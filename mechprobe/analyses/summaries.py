@@ -5,6 +5,7 @@ from typing import Any
 
 # Importing a summary is what makes it known. None of them imports torch.
 import mechprobe.analyses.behaviour.summary
+import mechprobe.analyses.circuits.summary
 import mechprobe.analyses.comparing.summary
 import mechprobe.analyses.erasure.summary
 import mechprobe.analyses.lens.summary

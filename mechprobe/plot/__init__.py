@@ -1,12 +1,14 @@
 """Figures, drawn from results alone."""
 
 from mechprobe.plot.charts import curves, dose_response, predictions, usage
+from mechprobe.plot.diagrams import circuit
 from mechprobe.plot.maps import heatmap, held_and_used, transfer_matrix
 from mechprobe.plot.patterns import attention
 from mechprobe.plot.projection import pca
 
 __all__ = [
     "attention",
+    "circuit",
     "curves",
     "dose_response",
     "heatmap",

@@ -14,7 +14,7 @@ from mechprobe.pages.packing import pack
 from mechprobe.plot.layout import ROLE_COLOURS, Map, maps_of, panels_of
 from mechprobe.results.cells import last_index, spoken_order, step_titles
 from mechprobe.results.reading import cell_axes, control_map, controls
-from mechprobe.summaries.figures import Chart, Charts, Maps, Scatter
+from mechprobe.summaries.figures import Chart, Charts, Diagram, Maps, Node, Scatter
 from mechprobe.summaries.phrases import decimals
 from mechprobe.summaries.summary import Summary
 
@@ -44,6 +44,7 @@ def run_numbers(summary: Summary) -> str:
         "opening": {axis: result.get_index(axis).get_loc(opening.where[axis]) for axis in axes},
         "sources": {name: _source(source) for name, source in sources.items()},
         "views": list(_views(sources, [f for f in figures.values() if isinstance(f, Maps)])),
+        "diagram": next((_diagram(f) for f in figures.values() if isinstance(f, Diagram)), None),
         "sections": [
             _section(charts)
             for name, charts in figures.items()
@@ -103,6 +104,12 @@ def _map(name: str, shown: Map) -> dict[str, Any]:
 
 def _section(charts: Charts) -> dict[str, Any]:
     return vars(charts) | {"panels": list(map(_panel, charts.panels))}
+
+
+def _diagram(data: Diagram) -> dict[str, Any]:
+    links = [vars(link) | {"width": data.width(link)} for link in data.links]
+    shape = {"largest": data.largest, "colours": data.COLOURS, "box": [Node.WIDTH, Node.HEIGHT]}
+    return vars(data) | shape | {"links": links}
 
 
 def _panel(panel: Chart | Scatter) -> dict[str, Any]:

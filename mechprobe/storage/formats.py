@@ -56,6 +56,7 @@ def _activations_2(record: dict[str, Any]) -> dict[str, Any]:
 
 RESULT = Format("result", (result_2, result_3))
 CELLS = Format("cells table")
+EDGES = Format("edges table")
 SWEEP_TABLE = Format("sweep table")
 REPLIES = Format("replies table", (_only_adds,))
 ACTIVATIONS = Format("activations", (_activations_2,))

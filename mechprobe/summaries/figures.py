@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from functools import cached_property
+from typing import ClassVar, Literal
 
 import numpy as np
 import xarray as xr
@@ -85,6 +86,57 @@ class Charts:
     panels: Sequence[Chart | Scatter]
     shared: bool = False
     protocol: str = ""
+
+
+@dataclass(frozen=True)
+class Node:
+    """A box in a diagram. One that stands for a `head` has its layer and its number."""
+
+    name: str
+    x: int
+    y: int
+    head: tuple[int, int] | None
+
+    WIDTH: ClassVar[float] = 0.86
+    HEIGHT: ClassVar[float] = 0.46
+
+
+@dataclass(frozen=True)
+class Link:
+    """A line through these points."""
+
+    name: str
+    x: Values
+    y: Values
+    value: float
+    dashed: bool
+
+
+@dataclass(frozen=True)
+class Diagram:
+    """A graph, laid out in columns and rows. `label` says what its links' values are, if anything."""
+
+    title: str
+    note: str
+    label: str
+    nodes: Sequence[Node]
+    links: Sequence[Link]
+
+    # Of the lowest value, of zero and of the highest.
+    COLOURS: ClassVar[tuple[str, ...]] = (PALETTE[0], "#b8b8b8", PALETTE[1])
+
+    @cached_property
+    def largest(self) -> float:
+        """How far the scale reaches from zero."""
+        return max((abs(link.value) for link in self.links), default=0) or 1
+
+    def width(self, link: Link) -> float:
+        """A link's width, in points."""
+        return 0.5 + 4 * (abs(link.value) / self.largest) ** 0.5
+
+
+# By the name of its file, each figure.
+Figures = Mapping[str, Maps | Charts | Diagram]
 
 
 def colour(index: int) -> str:

@@ -1,7 +1,9 @@
 """`Summary`: what a result says, in sentences, figures and tables."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import ClassVar
 
 import pandas as pd
@@ -14,7 +16,7 @@ from mechprobe.results.reading import Column, columns, edit_names, is_tested, pa
 from mechprobe.results.schema import SIGNIFICANCE_LEVEL, attribute
 from mechprobe.results.store import cell_table
 from mechprobe.storage.formats import CELLS, Format
-from mechprobe.summaries.figures import Charts, Maps, score_charts
+from mechprobe.summaries.figures import Charts, Figures, Maps, score_charts
 from mechprobe.summaries.phrases import TEST, amount, count_passing, estimate, region
 from mechprobe.summaries.terms import terms_in
 
@@ -76,7 +78,7 @@ class Summary:
         details = [f"{count_passing(result)} {TEST}, in {region(result, passing(result))}."]
         return [Answer(question, "", found, details)]
 
-    def figures(self) -> dict[str, Maps | Charts]:
+    def figures(self) -> Figures:
         """By the name of its file, each figure. The report opens on the first maps."""
         if self.result.low.ndim == 1:
             return {"curves": self.curves()}
@@ -85,6 +87,10 @@ class Summary:
     def tables(self) -> dict[str, tuple[pd.DataFrame, Format]]:
         """By the name of its file, each table."""
         return {"cells": (cell_table(self.result), CELLS)}
+
+    def exports(self) -> dict[str, Callable[[Path], None]]:
+        """By its name, what writes each file in another tool's format."""
+        return {}
 
     def curves(self) -> Charts:
         """The score by layer."""

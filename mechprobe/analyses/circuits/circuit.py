@@ -195,6 +195,8 @@ class Circuit(Pairing):
             "d_model": study.cfg.d_model,
             "prompt": "".join(plan.setup.prompts.pieces[plan.paired.donors[scored[0]]]),
         }
+        if search and size:
+            about["overlap"] = int((by_edge["halves"] == 2).sum()) / size
         if (cmd := model_distance(sizes, faithfulness, graph.size)) is not None:
             about["cmd"] = cmd
         result = self.result(

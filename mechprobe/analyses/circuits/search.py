@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
@@ -61,7 +62,8 @@ class Search:
         unsettled = [size for size in sizes if 0 < size < len(scores)]
         if self._method == "learned" and unsettled:
             self._runner.forget()
-            masks = [_LearnedMask(scores, size, self._seed, description) for size in unsettled]
+            noises = (generator(self._seed, f"{n} edges, {pairs[0]} to {pairs[-1]}") for n in unsettled)
+            masks = [_LearnedMask(scores, *own) for own in zip(unsettled, noises, strict=True)]
             with self._runner.bar(description, _STEPS) as advance:
                 self._learn(masks, pairs, advance)
             found |= {mask.size: mask.kept() for mask in masks}
@@ -134,13 +136,13 @@ def as_kept(edges: ArrayLike, graph_size: int) -> Kept:
 class _LearnedMask:
     """A soft choice of the `size` best candidates, under logistic noise."""
 
-    def __init__(self, scores: Mask, size: int, seed: int, purpose: str) -> None:
+    def __init__(self, scores: Mask, size: int, random: np.random.Generator) -> None:
         self.size, self._graph_size = size, len(scores)
         self._candidates = _largest(scores, max(_CANDIDATES, 3 * size))
         ranks = torch.arange(1, len(self._candidates) + 1)
         self.logits: Float[Tensor, " candidate"] = (-ranks.log()).requires_grad_()
         self.optimiser = torch.optim.Adam([self.logits], _RATE)
-        self._random = generator(seed, f"{purpose}, {size} edges")
+        self._random = random
 
     def begin(self, done: float) -> None:
         """Fix a step's noise, and the threshold at which the weights add up to its size."""

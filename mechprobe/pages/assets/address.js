@@ -14,11 +14,13 @@ async function loadRun(id) {
   return loaded.get(id);
 }
 
-/** `chosen` is false until the reader picks a cell. `head` is null for the mean of the heads. */
-function addressOf({ run, view, cell, chosen, head }) {
+/** `chosen` is false until the reader picks a cell. `head` is null for the mean of the heads. A
+ * circuit's cells are sizes, so its `look` has the layer and position whose attention is shown. */
+function addressOf({ run, view, cell, chosen, head, look }) {
   const fields = new URLSearchParams({ run: run.id, map: view.id });
   const place = placeOf(run, cell);
   if (chosen) for (const [axis, steps] of Object.entries(run.axes)) fields.set(axis, steps[place[axis]]);
+  for (const [axis, step] of Object.entries(look ?? {})) fields.set(axis, step);
   if (head !== null && !run.axes.head) fields.set("head", head);
   return `#${fields}`;
 }
@@ -36,6 +38,10 @@ async function stateAt(hash) {
   const indices = Object.entries(run.axes).map(([axis, steps]) => [axis, steps.map(String).indexOf(fields.get(axis))]);
   const head = fields.has("head") ? Number(fields.get("head")) : null;
   const state = settle(run, fields.get("map"), Object.keys(run.axes).some((axis) => axis !== "head" && fields.has(axis)) && Object.fromEntries(indices), head);
+  const [layer, position] = ["layer", "position"].map((axis) => Number(fields.get(axis) ?? NaN));
+  if (state.look && run.attention?.layers?.includes(layer) && run.attention.titles[position]) {
+    Object.assign(state, { look: { layer, position }, head: run.attention.heads.includes(head) ? head : null });
+  }
   if (number) state.notice = `This address counts runs. Run ${number} may have been another when the link was made.`;
   return state;
 }
@@ -62,6 +68,7 @@ function settle(run, viewId, place, head) {
     cell: cellAt(run, found ? place : run.opening),
     chosen: Boolean(found),
     head: run.attention?.heads?.includes(head) ? head : null,
+    ...(run.diagram && openingLook(run)),
     notice: lacks.length ? `This run doesn't have that ${lacks.join(" or ")}, so it opens on its own.` : "",
   };
 }

@@ -1,6 +1,7 @@
 // Joins the parts of the report. Every action makes a new state, which is drawn and then addressed.
 
 const [runMenu, mapMenu, maps, aside] = ["run", "map", "heatmaps", "aside"].map(byId);
+const [diagram, nodeMenu, tokenMenu] = ["diagram", "node", "token"].map(byId);
 const attentionView = new AttentionView(byId("attention"), chooseHead);
 let state = null;
 let drawn = {};
@@ -17,13 +18,14 @@ function go(next, record) {
 
 /** Redraw only what differs from the state last drawn. */
 async function draw() {
-  const { run, view, cell, head, notice } = state;
+  const { run, view, cell, head, look, notice } = state;
   const [before, width] = [drawn, maps.clientWidth];
   drawn = { run, view, width };
   byId("notice").textContent = notice;
   byId("notice").hidden = !notice;
   if (run !== before.run) showText(run);
   if (run !== before.run || width !== before.width) {
+    await showFigures(diagram, diagramFigures(run));
     await showFigures(byId("sections"), run.sections.map((section) => chartSection(section, run.headings)));
   }
   if (view !== before.view || width !== before.width) {
@@ -37,7 +39,8 @@ async function draw() {
   const name = cellName(run, cell) + (view.source ? ` (${view.title})` : "");
   byId("readings").replaceChildren(html("b", {}, name), readingList(run.sources[view.source], cell));
   await Promise.all([...maps.querySelectorAll("figure")].map(({ view }) => view.signal("chosen", cell).runAsync()));
-  const place = placeOf(run, cell);
+  if (look) await markHead(run, look, head);
+  const place = look ?? placeOf(run, cell);
   if (view.source) attentionView.explain("Attention is stored for the model's own map, and not for a control.");
   else await attentionView.show(run.attention, place.layer, place.position, run.axes.head?.[place.head] ?? head);
 }
@@ -52,6 +55,20 @@ function showText(run) {
   if (runMenu) runMenu.selectedIndex = index;
   fillMenu(mapMenu, run.views.map(({ title }) => title), 0);
   byId("map-choice").hidden = run.views.length < 2;
+  byId("circuit").hidden = !run.diagram;
+  fillMenu(nodeMenu, run.diagram ? headsOf(run).map(({ name }) => name) : [], -1);
+  fillMenu(tokenMenu, run.attention?.titles ?? [], -1);
+}
+
+async function markHead(run, look, head) {
+  nodeMenu.selectedIndex = headsOf(run).findIndex((node) => node.head[0] === look.layer && node.head[1] === head);
+  tokenMenu.selectedIndex = look.position;
+  await diagram.firstChild.view.signal("node", nodeMenu.value).runAsync();
+}
+
+function chooseNode([layer, head]) {
+  aside.classList.add("open");
+  return go({ ...state, look: { ...state.look, layer }, head }, "replaceState");
 }
 
 /** Scroll a list to a row that it hides, and leave the page where it is. */
@@ -98,6 +115,9 @@ maps.onclick = async ({ target }) => {
   await chooseCell(cell);
   revealCell(target.closest("figure") ?? maps);
 };
+diagram.onclick = ({ target }) => target.__data__?.datum?.head && chooseNode(target.__data__.datum.head);
+nodeMenu.onchange = () => chooseNode(headsOf(state.run)[nodeMenu.selectedIndex].head);
+tokenMenu.onchange = () => go({ ...state, look: { ...state.look, position: tokenMenu.selectedIndex } }, "replaceState");
 maps.onkeydown = async (event) => {
   if (event.target !== maps || event.altKey || event.ctrlKey || event.metaKey) return;
   const cell = cellAfterKey(state.run, state.cell, event.key);
