@@ -40,8 +40,9 @@ def pack_attention(result: xr.Dataset) -> dict[str, Any] | None:
     if "attention" not in result:
         return None
     unit = unit_of(result)
-    # A pair is shown by its recipient's prompt.
-    examples = result.coords.get("recipient", result[unit]).values.tolist()
+    # A pair is shown by its recipient's prompt, unless the result says otherwise.
+    side = result.attrs.get("shown_as", "recipient")
+    examples = result.coords.get(side, result[unit]).values.tolist()
     result = result.isel(shown=np.isin(result.attention_example, examples))
     if not result.sizes["shown"]:
         return None

@@ -7,7 +7,6 @@ import torch
 
 from mechprobe.analyses.circuits.recording import PerPair, Recording
 from mechprobe.analyses.circuits.runner import Runner
-from mechprobe.analyses.patching.shares import distinguishes
 from mechprobe.errors import MechprobeError
 from mechprobe.models.checks.trial import relative_error, tolerance
 
@@ -57,8 +56,7 @@ def check_exact(runner: Runner, pair: int) -> None:
 
 def check_contrast(runner: Runner, pairs: Sequence[int], total: PerPair) -> None:
     """Faithfulness is a share of the mean `total`, so that must stand clear of zero."""
-    plan, groups = runner.plan, runner.plan.groups(pairs)
-    if not (distinguishes(total, groups) or distinguishes(-total, groups)):
+    if not (plan := runner.plan).tells_apart(pairs, total):
         raise MechprobeError(
             f'{runner.study.model.name} doesn\'t tell apart the pairs of task "{plan.setup.task.name}": '
             f"between their two prompts, {plan.metric.measure.name} differs by {total.mean():z.2g} "

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 import torch
 import xarray as xr
 
-from mechprobe.analyses.analysis import Analysis, Cost, result_bytes
+from mechprobe.analyses.analysis import Cost, result_bytes
 from mechprobe.analyses.circuits.attention import with_head_patterns
 from mechprobe.analyses.circuits.checks import check_contrast, check_design, check_exact
 from mechprobe.analyses.circuits.graph import Graph
@@ -23,7 +23,8 @@ from mechprobe.analyses.circuits.plan import Plan
 from mechprobe.analyses.circuits.runner import CPU_TOKENS, KEPT, Runner
 from mechprobe.analyses.circuits.scoring import MOST_TESTED, RANDOM_DRAWS, HeldOut
 from mechprobe.analyses.circuits.search import GRADIENT_STEPS, Search, as_kept, search_passes
-from mechprobe.analyses.patching.pairs import Pair, Pairing, pair_axis, pair_up
+from mechprobe.analyses.patching.pairing import Pairing
+from mechprobe.analyses.patching.pairs import Pair, pair_up
 from mechprobe.analyses.scoring import MetricLike
 from mechprobe.analyses.study import Edits, Setup, Study
 from mechprobe.arguments import as_indices, choose
@@ -192,6 +193,8 @@ class Circuit(Pairing):
             "pair_metric": plan.metric.measure.name,
             "found_on": sum(map(len, halves)),
             "leading_size": size,
+            "join": study.answers.join,
+            "shown_as": "donor",
             "d_model": study.cfg.d_model,
             "prompt": "".join(plan.setup.prompts.pieces[plan.paired.donors[scored[0]]]),
         }
@@ -200,11 +203,11 @@ class Circuit(Pairing):
         if (cmd := model_distance(sizes, faithfulness, graph.size)) is not None:
             about["cmd"] = cmd
         result = self.result(
-            runner.study,
+            study,
             FAITHFULNESS,
             pointwise,
             [Axis("size", sizes, "Edges")],
-            units=pair_axis(plan.paired, scored),
+            units=plan.axis(scored, len(study.task)),
             values=values,
             measures=(*BY_SIZE[1:], *RANDOM),
             notes=notes,

@@ -1,13 +1,18 @@
 """Which pairs take part, which of them are held out, and what they cost. It needs no weights."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
+from jaxtyping import Float
+from torch import Tensor
 
 from mechprobe.analyses.circuits.alignment import counterparts, shared_start
 from mechprobe.analyses.circuits.graph import Graph
+from mechprobe.analyses.patching.pairs import Pairs, pair_axis
+from mechprobe.analyses.patching.shares import distinguishes
 from mechprobe.errors import MechprobeError
+from mechprobe.results.schema import Axis
 from mechprobe.stats.seeds import generator
 from mechprobe.text import plural
 
@@ -23,7 +28,7 @@ class Plan:
     that differs: no earlier one ever changes, so only those run under a mask.
     """
 
-    def __init__(self, paired: Any) -> None:
+    def __init__(self, paired: Pairs) -> None:
         self.paired, self.setup, self.metric = paired, paired.setup, paired.metric
         self.graph, ids = Graph(self.setup.cfg), self.setup.prompts.input_ids
         both = [(ids[d], ids[r]) for d, r in zip(paired.donors, paired.recipients, strict=True)]
@@ -51,6 +56,19 @@ class Plan:
     def groups(self, pairs: Sequence[int]) -> list[str]:
         """Each of these pairs' group."""
         return [self.paired.groups[pair] for pair in pairs]
+
+    def axis(self, pairs: Sequence[int], examples: int) -> Axis:
+        """The result's axis for these pairs, of a task with so many examples."""
+        every = pair_axis(self.paired, examples)
+        more = {name: [column[pair] for pair in pairs] for name, column in every.more.items()}
+        excerpts = self.setup.excerpts
+        more["excerpt"] = [excerpts[self.paired.donors[pair]] for pair in pairs]
+        return every._replace(steps=pairs, more=more)
+
+    def tells_apart(self, pairs: Sequence[int], total: Float[Tensor, " pair"]) -> bool:
+        """Whether the metric clearly differs between the two prompts of these pairs, either way."""
+        sign = 1 if total.mean() > 0 else -1
+        return distinguishes(total, replace(self.paired, groups=self.groups(pairs), sign=sign))
 
     def split(self, seed: int) -> tuple[list[int], list[int], list[int]]:
         """Two halves to find a circuit on, and the pairs to score it on. No group is in two."""

@@ -105,7 +105,7 @@ def _batch(plan: Plan, rows: Sequence[tuple[int, int, int]]) -> Batch:
     steps = torch.arange(tokens.shape[1])
     index = torch.cat([one.index[:, :1] for one in each]) + steps
     position = torch.cat([one.position[:, :1] for one in each]) + steps
-    return Batch([row[0] for row in rows], tokens, mask, index, position)
+    return Batch([row[0] for row in rows], tokens, mask, index, position, each[0].opening)
 
 
 def _ungrouped(cache: Cache, cfg: Any) -> Cache:

@@ -12,7 +12,7 @@ from mechprobe.analyses.circuits.recording import PerPair
 from mechprobe.analyses.circuits.runner import Runner
 from mechprobe.analyses.circuits.search import Kept, as_kept
 from mechprobe.analyses.patching.pairs import FEWEST_GROUPS
-from mechprobe.analyses.patching.shares import distinguishes, pointwise_shares
+from mechprobe.analyses.patching.shares import pointwise_shares
 from mechprobe.stats.intervals import interval
 from mechprobe.stats.seeds import generator
 from mechprobe.stats.whole_map import whole_map_p
@@ -81,7 +81,7 @@ class HeldOut:
                 f"The circuit is scored on {groups} groups of pairs, and no edge can pass the test "
                 f"with fewer than {FEWEST_GROUPS}. Add examples in other words."
             )
-        if not distinguishes(self._total * (1 if mean > 0 else -1), self._groups):
+        if not self._runner.plan.tells_apart(self._pairs, self._total):
             found.append(
                 "On the held-out pairs alone, the difference between the two prompts could be "
                 "chance. Faithfulness is a share of it, so don't rely on its interval. Add pairs."
