@@ -16,11 +16,25 @@ from mechprobe.prompts.frame import (
     chat_frame,
     template_frame,
 )
-from mechprobe.prompts.tokens import Token, covering, token_texts, tokenize, tokenize_framed
+from mechprobe.prompts.tokens import (
+    Token,
+    before_answer,
+    covering,
+    token_texts,
+    tokenize,
+    tokenize_framed,
+)
 from mechprobe.tasks.task import Task, check_is_task
 
 # Enough of a prompt's end to tell how an answer is tokenised after it.
 _ENDING_LENGTH = 32
+
+
+class Ending(NamedTuple):
+    """The end of a prompt's text. `space` is true where its last space was left to the answer."""
+
+    text: str
+    space: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -41,7 +55,7 @@ class Prompts:
     question: list[str]
     roles: list[Role]
     spans: Mapping[str, list[Span | None]]
-    endings: list[str]
+    endings: list[Ending]
     template: str
 
     @property
@@ -87,13 +101,14 @@ def encode(task: Task, tokenizer: Any, cfg: Any, template: str | None = None) ->
             "Put that text in the prompt's pattern instead."
         )
     if task.input_ids:
-        prompts = _encode_ids(task, cfg.d_vocab)
+        prompts = _encode_ids(task)
     else:
         template = (template or DEFAULT_TEMPLATE) if task.evidence else ""
         parts = list(map(task.parts_of, range(len(task))))
         found = {name: task.find(name) for name in task.span_names}
         prompts = _encode_text(task, parts, found, tokenizer, cfg, template)
         _check_embeddings(prompts, cfg.d_vocab)
+    _check_ids(task, cfg.d_vocab)
     check_context(prompts, cfg.n_ctx)
     return prompts
 
@@ -129,13 +144,18 @@ def _check_embeddings(prompts: Prompts, d_vocab: int) -> None:
             )
 
 
-def _encode_ids(task: Task, d_vocab: int) -> Prompts:
-    for example, ids in enumerate(task.input_ids):
-        if not all(0 <= token < d_vocab for token in [*ids, task.answer_ids[example]]):
+def _check_ids(task: Task, d_vocab: int) -> None:
+    for example in range(len(task)):
+        ids = task.answer_ids_of(example) + task.rival_ids_of(example)
+        ids += task.input_ids[example] if task.input_ids else ()
+        if not all(0 <= token < d_vocab for token in ids):
             raise MechprobeError(
                 f"{task.where(example)} has a token id that the model lacks. "
                 f"Use ids from 0 to {d_vocab - 1}, or the model that the task was made for."
             )
+
+
+def _encode_ids(task: Task) -> Prompts:
     return Prompts(
         task,
         input_ids=[list(ids) for ids in task.input_ids],
@@ -144,7 +164,7 @@ def _encode_ids(task: Task, d_vocab: int) -> Prompts:
         question=list(task.tokens),
         roles=list(task.roles),
         spans={},
-        endings=[""] * len(task),
+        endings=[Ending("")] * len(task),
         template="",
     )
 
@@ -166,12 +186,13 @@ def _encode_text(
     spans: dict[str, list[Span | None]] = {name: [] for name in found}
     prompts = Prompts(task, [], [], [], [], [], spans, [], template)
     for example, written in enumerate(_write(task, parts, template, tokenizer, cfg)):
+        written, ending = _as_answered(written, task, example, tokenizer)
         ids = [token.id for token in written.tokens]
         origin = written.token_at(written.parts[-1].start) if template else 0
         prompts.input_ids.append(ids)
         prompts.pieces.append(token_texts(tokenizer, written.text, written.tokens))
         prompts.origins.append(origin)
-        prompts.endings.append(written.cue or written.text[-_ENDING_LENGTH:])
+        prompts.endings.append(ending)
         for name, places in found.items():
             spans[name].append((place := places[example]) and written.tokens_of(place))
         if task.shared_question and example == 0:
@@ -185,13 +206,27 @@ def _encode_text(
     return prompts
 
 
+def _as_answered(
+    written: _Written, task: Task, example: int, tokenizer: Any
+) -> tuple[_Written, Ending]:
+    """White space at a prompt's end is tokenised together with the answer."""
+    text, tokens = written.text, written.tokens
+    if text[-1].isspace():
+        aliases = [a for own in (task.answers, task.rivals) if own for a in own[example]]
+        each = (before_answer(tokenizer, text, tokens, alias.strip()) for alias in aliases)
+        tokens = min(each, key=lambda kept: kept[-1].stop, default=tokens)
+    if text[-1] == " " and tokens != written.tokens and tokens[-1].stop < len(text):
+        return written._replace(tokens=tokens), Ending(text[-_ENDING_LENGTH:-1], space=True)
+    return written._replace(tokens=tokens), Ending(written.cue or text[-_ENDING_LENGTH:])
+
+
 def _write(
     task: Task, parts: Sequence[list[str]], template: str, tokenizer: Any, cfg: Any
 ) -> Iterator[_Written]:
     """Each prompt, in its frame where it has one, with exactly one BOS where the model has any."""
     adds_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
     # A TransformerLens model may be set to leave out the BOS that its tokenizer adds.
-    wants_bos = adds_bos and cfg.default_prepend_bos
+    wants_bos = task.bos or (adds_bos and cfg.default_prepend_bos)
 
     @cache
     def frame_for(speakers: tuple[str, ...]) -> Frame:
@@ -215,6 +250,8 @@ def _write(
             (text,) = own
             tokens = tokenize(tokenizer, text, specials=True)
             kept = tokens[1:] if adds_bos and not wants_bos else tokens
+            if wants_bos and kept[0].id != tokenizer.bos_token_id:
+                kept.insert(0, Token(tokenizer.bos_token_id, 0, 0))
             yield _Written(text, kept, [Span(0, len(text))])
 
 

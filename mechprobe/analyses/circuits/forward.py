@@ -112,7 +112,7 @@ class MaskedModel:
             (name, lambda x, hook, part=name[-1]: heads[part].to(x))
             for name in self.needed[len(self.points) :]
         ]
-        with keys_ungrouped(self.executor.model.hooked.blocks):
+        with keys_ungrouped(self.executor.model.hooked):
             self.executor.run(batch, hooks, cache=cache.fork())
         final = receive(self.final).view(rows, -1, self.cfg.d_model)
         return Outcome(final, changes.detach())
