@@ -44,7 +44,7 @@ def of_model(model):
 
 
 def difference(task, row, logits):
-    return logits[task.answer_ids[row][0]] - logits[task.rival_ids[row][0]]
+    return logits[task.answer_ids[row]] - logits[task.rival_ids[row]]
 
 
 def looped(reference, task, row, edges, **options):
@@ -123,7 +123,7 @@ def test_an_edges_effect_is_what_is_lost_without_it(llama, reference, paired):
     result = mp.circuit(llama, task, edges=edges)
     total = float((result.clean_metric - result.corrupted_metric).sum())
     whole = float(result.circuit_metric.sum())
-    without = sum(difference(task, n, looped(reference, task, n, edges[1:])) for n in range(8))
+    without = float(sum(difference(task, n, looped(reference, task, n, edges[1:])) for n in range(8)))
     assert result.effect.sel(edge=edges[0]) == pytest.approx((whole - without) / total, abs=1e-4)
     assert result.effect.sel(edge=edges[4]) == 0
     assert result.effect_p_value.sel(edge=edges[4]) == 1
@@ -181,7 +181,7 @@ def test_unequal_pairs_are_lined_up_or_counted(llama, reference):
         result = mp.circuit(llama, task, edges=some_edges(llama), test_edges=False)
         lined_up = [0, 1, 2, 3, *tokens, *range(tokens[-1] + 1, tokens[-1] + 4)]
         expected = looped(reference, task, 0, some_edges(llama), counterparts=lined_up)
-        assert result.circuit_metric.item() == pytest.approx(difference(task, 0, expected), abs=1e-4)
+        assert result.circuit_metric.item() == pytest.approx(float(difference(task, 0, expected)), abs=1e-4)
         details = " ".join(mp.summary_of(result).details)
         assert "1 of 2 pairs were left out" in details and "In 1 of 2 pairs" in details
 
@@ -213,7 +213,7 @@ def test_toys_and_models_without_mlps():
     result = mp.circuit(toy.model, toy.task, [0, Graph(toy.model.cfg).size], "eap")
     np.testing.assert_allclose(result.circuit_metric[:, 0], result.corrupted_metric, atol=1e-3)
     np.testing.assert_allclose(result.circuit_metric[:, 1], result.clean_metric, atol=1e-3)
-    model, task = attention_only(n_layers=2), mp.ProbeTask(input_ids=[[1, 2, 3], [1, 4, 3]])
+    model, task = attention_only(n_layers=2), mp.ProbeTask(input_ids=[[1, 2, 3], [1, 4, 3]], answer_ids=[0, 1])
     edges, metric = Graph(model.cfg).names(), lambda logits, _: logits[:, 0]
     whole = mp.circuit(model, task, edges=edges, pairs=[(0, 1)], metric=metric)
     assert len(edges) == 29 and whole.faithfulness == pytest.approx(1, abs=1e-3)

@@ -215,7 +215,7 @@ class Circuit(Pairing):
             **about,
         ).assign_coords(edge=graph.names())
         result = result.assign(
-            {name: ("edge", column.numpy()) for name, column in by_edge.items()},
+            **{name: ("edge", column.numpy()) for name, column in by_edge.items()},
             kept=(("size", "edge"), torch.stack(circuits).numpy()),
             circuit_metric=(("pair", "size"), metric.numpy()),
             clean_metric=("pair", held.clean.numpy()),
