@@ -9,17 +9,14 @@ from mechprobe.results.reading import is_tested
 from mechprobe.results.schema import attribute
 from mechprobe.storage.formats import REPLIES, Format
 from mechprobe.summaries.figures import PALETTE, Chart, Charts, Maps, Series, colour, series_of
-from mechprobe.summaries.phrases import TEST, amount, estimate, interval
+from mechprobe.summaries.phrases import TEST, estimate, interval
 from mechprobe.summaries.summary import NOT_SHOWN, UNCLEAR, YES, Answer, Summary
 from mechprobe.text import plural, visible
 
 # An accuracy's result holds each column of its replies, by example, under this prefix.
 REPLY_PREFIX = "replies_"
 
-_DOSE_PANELS = {
-    "kl": "Damage to other tokens",
-    "unrelated_kl": "Damage on unrelated prompts",
-}
+_DOSE_PANELS = {"kl": "Damage to other tokens", "unrelated_kl": "Damage on unrelated prompts"}
 
 
 class AccuracySummary(Summary):
@@ -28,8 +25,7 @@ class AccuracySummary(Summary):
     analysis = "accuracy"
 
     def ask(self) -> list[Answer]:
-        result, overall = self.result, self.result.isel(subset=0)
-        lines = []
+        overall, lines = self.result.isel(subset=0), []
         for name, (measure, _, inference) in self.columns.items():
             if inference or name == "examples" or overall[name].isnull():
                 continue
@@ -37,48 +33,34 @@ class AccuracySummary(Summary):
             low, high = (float(overall[f"{measure.interval}{end}"]) for end in ("low", "high"))
             within = f" ({interval(low, high, form)})" if pd.notna(low) else ""
             lines.append(f"{measure.label}: {float(overall[name]):{form}}{within}.")
-        text = f"Of {plural(int(overall.examples), 'example')}: {lines[0][0].lower()}{lines[0][1:]}"
-        details = lines[1:]
-        for label in result.subset.values[1:].tolist():
-            (cell,) = ranked(result.sel(subset=[label]), 1)
-            details.append(f'With the label "{visible(label)}": {estimate(result, cell)}.')
         if count := int(self.replies["hedges"].sum()):
-            details.append(f"{count} of the replies that give the answer name another one too.")
-        return [Answer("Does the model answer?", "", text, details)]
+            lines.append(f"{count} of the replies that give the answer name another one too.")
+        text = f"{lines[0]} That is of {plural(int(overall.examples), 'example')}."
+        return [Answer("Does the model answer?", "", text, lines[1:])]
 
     def figures(self) -> dict[str, Maps | Charts]:
         result = self.result
-        shares = [
-            (name, measure.title)
-            for name, (measure, values, inference) in self.columns.items()
-            if measure.percent and not inference and values.notnull().any()
-        ]
-        series = [series_of(result, *share, colour(index)) for index, share in enumerate(shares)]
+        shares = [c.measure for c in self.columns.values() if c.values.notnull().any()]
+        shares = [measure for measure in shares if measure.percent]
+        series = [series_of(result, m.name, m.title, colour(i)) for i, m in enumerate(shares)]
         names = [visible(name) for name in result.subset.values.tolist()]
         chart = Chart("Greedy replies", "Label", "Share of examples", series, 1, names=names)
         return {"accuracy": Charts("By label", "Bars are 95% intervals.", [chart])}
 
     def tables(self) -> dict[str, tuple[pd.DataFrame, Format]]:
-        scores = (
-            self.result.isel(subset=slice(1, None)) if self.result.subset.size > 1 else self.result
-        )
-        names = self.result.attrs["table"].split()
-        score = self.score.name
+        result, score = self.result, self.score.name
+        own = result.isel(subset=slice(1, None)) if result.subset.size > 1 else result
         source = {f"{score}_low": "low", f"{score}_high": "high"}
-        table = pd.DataFrame(
-            {
-                "task": self.result.attrs["task"],
-                "label": scores.subset.values if self.result.subset.size > 1 else "",
-            }
-            | {name: scores[source.get(name, name)].values for name in names}
-        )
+        labels = own.subset.values if result.subset.size > 1 else ""
+        columns = {name: own[source.get(name, name)].values for name in own.attrs["table"].split()}
+        table = pd.DataFrame({"task": result.attrs["task"], "label": labels} | columns)
         return super().tables() | {"replies": (self.replies, REPLIES), "accuracy": (table, REPLIES)}
 
     def method(self) -> str:
         return "accuracy, closed book" if self.result.attrs.get("closed_book") else "accuracy"
 
     @cached_property
-    def opening_cell(self) -> Cell:
+    def leading_cell(self) -> Cell:
         return ranked(self.result.isel(subset=[0]), 1)[0]
 
     @cached_property
@@ -105,15 +87,12 @@ class DoseSummary(Summary):
         text = f"At {best}, the {metric} moves by {estimate(result, best)}."
         damage = f"The other tokens' divergence there is {float(at.kl):.2g} nats."
         details = [] if self.score.name == "kl" else [damage]
-        verdict = YES
+        verdict = YES if is_tested(result) else ""
         if result.sizes["random"]:
             random = float(abs(at[f"random_{self.score.name}"]).max())
-            size = amount(result, random).lstrip("+")
-            text += f" Random vectors of equal norm move it by at most {size}."
-            verdict = YES if abs(best.value) > random else UNCLEAR
-        if not is_tested(result):
-            verdict = ""
-        elif not best.passes:
+            text += f" Random vectors of equal norm move it by up to {random:.2g}."
+            verdict = verdict and (YES if abs(best.value) > random else UNCLEAR)
+        if self.could_be_chance(best):
             verdict, text = NOT_SHOWN, f"No strength passes {TEST}. {text}"
         return [Answer(question, verdict, text, details)]
 
@@ -130,17 +109,11 @@ class DoseSummary(Summary):
                 ]
                 label = self.score.label if name in effect else "KL divergence (nats)"
                 charts.append(Chart(title, x_label, label, series, scale="linear"))
-        weighed = " against ".join(
-            f'"{about[side]}"' for side in ("answer", "rival") if about[side]
-        )
-        note = (
-            f"The change from the model with no steering, for {weighed or 'the answers of the task'}. "
-            "Damage to other tokens counts the answer and its rival as one outcome. Bands are 95% "
-            "intervals, each for its own strength."
-        )
-        return {
-            "doses": Charts("By strength", " ".join([note, *attribute(result, "notes")]), charts)
-        }
+        note = "Each is a change from the model with no steering. Bands are 95% intervals."
+        if about["answer"] and about["rival"]:
+            note = f'The answer is "{about["answer"]}", and its rival "{about["rival"]}". {note}'
+        note = " ".join([note, *attribute(result, "notes")])
+        return {"doses": Charts("By strength", note, charts)}
 
     def method(self) -> str:
         return self.result.attrs["steer"]
