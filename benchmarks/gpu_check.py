@@ -16,6 +16,7 @@ from typing import Literal
 import torch
 import tyro
 from big_model import write_checkpoint
+from circuits import score_edges
 from forward import input_ids
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModel
@@ -25,7 +26,7 @@ from mechprobe.models.devices import describe_device, pick_device
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.checkpoints import save_checkpoint
-from tests.devices.agreement import differences
+from tests.devices.agreement import differences, doors
 
 _PAIRS = 4
 
@@ -71,6 +72,9 @@ def timings(
         work[f"{method} patching of {_PAIRS} pairs"] = lambda method=method: mp.patch(
             model, task, acts.sites, method=method, max_pairs=_PAIRS, **cells
         )
+    work[f"EAP-IG on {_PAIRS} short pairs"] = lambda: score_edges(
+        model, doors().select(range(_PAIRS)), 5
+    )
     taken = {name: seconds(each, device) for name, each in work.items()}
     return taken, input_ids(model, task)
 

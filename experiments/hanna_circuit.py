@@ -36,10 +36,14 @@ def main(
     share = (theirs["loss_EAP-IG"] - theirs.corrupted_baseline) / (
         theirs.baseline - theirs.corrupted_baseline
     )
-    theirs = pd.DataFrame({"method": "EAP-IG, as published", "size": theirs.edges, "faithfulness": share})
+    theirs = pd.DataFrame(
+        {"method": "EAP-IG, as published", "size": theirs.edges, "faithfulness": share}
+    )
     table = pd.concat([*ours, theirs]).rename(columns={"size": "Edges", "faithfulness": "mean"})
 
-    figure = new_figure(5.5, 4, "Faithfulness by size", "Bands are 95% intervals on held-out pairs.")
+    figure = new_figure(
+        5.5, 4, "Faithfulness by size", "Bands are 95% intervals on held-out pairs."
+    )
     curves(panel := figure.subplots(), table, "method", "", "Faithfulness", x="Edges")
     panel.set_xscale("log")
     panel.axhline(1, color="#999999", lw=0.7, zorder=0)

@@ -30,7 +30,9 @@ def task_of(name: str, rows: list[tuple[str, str, str, str]]) -> mp.ProbeTask:
 def passwords() -> mp.ProbeTask:
     """The bundled passages that speak of a password before they give it, with three characters."""
     (task,) = mp.read_tasks("passwords")
-    starts = [text.partition(label)[0] for text, label in zip(task.evidence, task.labels, strict=True)]
+    starts = [
+        text.partition(label)[0] for text, label in zip(task.evidence, task.labels, strict=True)
+    ]
     starts = [start for start in dict.fromkeys(starts) if "password" in start]
     both = itertools.cycle(itertools.permutations(sorted({label[:3] for label in task.labels}), 2))
     return task_of("passwords", [(start, "The password is", *next(both)) for start in starts])
@@ -96,9 +98,13 @@ def main(
         for circuit, result in results:
             table = result[["faithfulness", "low", "high"]].to_dataframe().reset_index()
             tables.append(table.assign(model=short(name), task=result.task, circuit=circuit))
-        print(short(name), heads.loc[heads.rank(ascending=False).min(axis=1) <= TOP_HEADS], sep="\n")
+        print(
+            short(name), heads.loc[heads.rank(ascending=False).min(axis=1) <= TOP_HEADS], sep="\n"
+        )
         figures.append([mp.plot.circuit(found[0], min(sizes)), scatter(heads, name)])
-    caption = "Left: the password's strongest edges. Right: heads, by the attribution of their edges."
+    caption = (
+        "Left: the password's strongest edges. Right: heads, by the attribution of their edges."
+    )
     save(out, __file__, pd.concat(tables), tiled(figures, "From evidence to answer", caption))
 
 

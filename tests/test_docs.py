@@ -97,6 +97,8 @@ def shortened():
 def folder(tmp_path, monkeypatch, stand_in, shortened, task):
     for name, short in shortened.items():
         monkeypatch.setitem(BUNDLED, name, lambda short=short: [short])
+    # The stand-in is untrained, so it tells no pairs apart.
+    monkeypatch.setattr("mechprobe.analyses.circuits.circuit.check_contrast", lambda *_: None)
     monkeypatch.chdir(tmp_path)
     for name in MODELS:
         Path(name).parent.mkdir(exist_ok=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from tyro.conf import OmitArgPrefixes
+from tyro.conf import FlagConversionOff, OmitArgPrefixes
 
 import mechprobe as mp
 from mechprobe.arguments import several
@@ -133,6 +133,29 @@ class Patch(Command):
 
     def options(self) -> dict[str, Any]:
         return super().options() | {"pairs": None if self.pairs is None else _pairs(self.pairs)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Circuit(Command):
+    """Find the edges between heads and MLPs that are enough for the answer, and test them."""
+
+    name = "circuit"
+    # Edges in each circuit: by default 50 100 200 500. mib gives that benchmark's ten sizes.
+    sizes: tuple[str, ...] = ()
+    # learned fits a mask. eap-ig and eap take the edges of the largest attribution.
+    method: Literal["learned", "eap-ig", "eap"] = "learned"
+    # Score this circuit on all pairs: names in quotes, such as 'm0->a5.h5<q>', or a circuit.json.
+    edges: tuple[str, ...] = ()
+    # False leaves out the test of each edge of the smallest faithful circuit.
+    test_edges: FlagConversionOff[bool] = True
+    # The default is logit_diff, or log_prob where the answer has nothing to be weighed against.
+    metric: Literal["logit_diff", "prob_diff", "log_prob", "kl"] | None = None
+    pairs: str | None = None  # As in patch, with the clean prompt first: 0:1,1:0.
+    max_pairs: int | None = None  # Take at most this many pairs, spread over the groups.
+
+    def options(self) -> dict[str, Any]:
+        read = {"pairs": None if self.pairs is None else _pairs(self.pairs)}
+        return super().options() | read | {"sizes": ",".join(self.sizes) or None}
 
 
 @dataclass(frozen=True, kw_only=True)

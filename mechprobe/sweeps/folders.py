@@ -125,7 +125,7 @@ def derived_files(result: xr.Dataset) -> dict[str, _Writer]:
     files: dict[str, _Writer] = {n: partial(_draw, f) for n, f in figure_files(summary).items()}
     for name, (table, kind) in summary.tables().items():
         files[f"{name}.csv"] = partial(write_table, table=table, version=kind.version)
-    return files
+    return files | summary.exports()
 
 
 def _draw(figure: Callable[[], Figure], path: Path) -> None:

@@ -83,14 +83,20 @@ def test_a_circuit_equals_a_plain_loop(design, share):
         [oracle.run(reference, ids(text))[1][-1] for text in texts]
         for texts in (task.prompts, task.corrupted)
     )
-    own = {0: corrupted, 1: clean}.get(share) or [looped(reference, task, n, edges) for n in range(3)]
-    scores = [[float(difference(task, *row)) for row in enumerate(x)] for x in (own, clean, corrupted)]
+    own = {0: corrupted, 1: clean}.get(share) or [
+        looped(reference, task, n, edges) for n in range(3)
+    ]
+    scores = [
+        [float(difference(task, *row)) for row in enumerate(x)] for x in (own, clean, corrupted)
+    ]
     ours, high, low = np.array(scores)
     np.testing.assert_allclose(result.circuit_metric, ours, atol=1e-4)
     assert result.faithfulness == pytest.approx((ours - low).sum() / (high - low).sum(), abs=1e-4)
     assert result.error == pytest.approx(abs(ours - high).sum() / (high - low).sum(), abs=1e-4)
     p, q = (torch.distributions.Categorical(logits=torch.stack(x)) for x in (clean, own))
-    assert result.kl == pytest.approx(float(torch.distributions.kl_divergence(p, q).mean()), abs=1e-5)
+    assert result.kl == pytest.approx(
+        float(torch.distributions.kl_divergence(p, q).mean()), abs=1e-5
+    )
     assert sorted(result.edge[result.kept].values) == sorted(edges)
 
 
@@ -123,7 +129,9 @@ def test_an_edges_effect_is_what_is_lost_without_it(llama, reference, paired):
     result = mp.circuit(llama, task, edges=edges)
     total = float((result.clean_metric - result.corrupted_metric).sum())
     whole = float(result.circuit_metric.sum())
-    without = float(sum(difference(task, n, looped(reference, task, n, edges[1:])) for n in range(8)))
+    without = float(
+        sum(difference(task, n, looped(reference, task, n, edges[1:])) for n in range(8))
+    )
     assert result.effect.sel(edge=edges[0]) == pytest.approx((whole - without) / total, abs=1e-4)
     assert result.effect.sel(edge=edges[4]) == 0
     assert result.effect_p_value.sel(edge=edges[4]) == 1
@@ -137,8 +145,13 @@ def test_learning_beats_attribution_and_never_sees_the_held_out_pairs(llama, pai
     assert learned.kept.sum() == 40 and learned.error < ranked.error < ranked.random_error
     assert learned.overlap == (learned.halves == 2).sum() / 40 and learned.halves.sum() == 80
     held = learned.pair.values.tolist()
-    swapped = [a if n in held else b for n, (a, b) in enumerate(zip(paired.prompts, paired.corrupted, strict=True))]
-    columns = {name: getattr(paired, name) for name in ("prompts", "answer_ids", "rival_ids", "groups")}
+    swapped = [
+        a if n in held else b
+        for n, (a, b) in enumerate(zip(paired.prompts, paired.corrupted, strict=True))
+    ]
+    columns = {
+        name: getattr(paired, name) for name in ("prompts", "answer_ids", "rival_ids", "groups")
+    }
     other = mp.ProbeTask(corrupted=swapped, **columns)
     monkeypatch.setattr("mechprobe.analyses.circuits.circuit.check_contrast", lambda *_: None)
     assert (mp.circuit(llama, other, [5, 40], **options).kept[1] == learned.kept[0]).all()
@@ -162,7 +175,13 @@ def test_a_mask_and_a_patch_agree_under_any_metric(llama, metric, monkeypatch):
     prompts = [[frame.format(word) for frame in FRAMES[:2]] for word in ("red", "blue")]
     answers = {"answers": [["in red", "in the door"], "to"], "rivals": ["in green", "a"]}
     task = mp.ProbeTask(prompts=prompts[0], corrupted=prompts[1], space=True, **answers)
-    result = mp.circuit(llama, task, edges=["m2->logits", *Graph(llama.cfg).names()[:-16]], metric=metric, test_edges=False)
+    result = mp.circuit(
+        llama,
+        task,
+        edges=["m2->logits", *Graph(llama.cfg).names()[:-16]],
+        metric=metric,
+        test_edges=False,
+    )
     patched = mp.patch(llama, task, "mlp_out", 2, "last", metric=metric)
     change = result.circuit_metric[:, 0] - result.corrupted_metric
     np.testing.assert_allclose(change, patched.pointwise.squeeze(), rtol=1e-2, atol=1e-6)
@@ -181,7 +200,9 @@ def test_unequal_pairs_are_lined_up_or_counted(llama, reference):
         result = mp.circuit(llama, task, edges=some_edges(llama), test_edges=False)
         lined_up = [0, 1, 2, 3, *tokens, *range(tokens[-1] + 1, tokens[-1] + 4)]
         expected = looped(reference, task, 0, some_edges(llama), counterparts=lined_up)
-        assert result.circuit_metric.item() == pytest.approx(float(difference(task, 0, expected)), abs=1e-4)
+        assert result.circuit_metric.item() == pytest.approx(
+            float(difference(task, 0, expected)), abs=1e-4
+        )
         details = " ".join(mp.summary_of(result).details)
         assert "1 of 2 pairs were left out" in details and "In 1 of 2 pairs" in details
 
@@ -205,7 +226,9 @@ def test_cmd_is_the_area_between_faithfulness_and_one(llama, paired, found):
     assert result.cmd == pytest.approx(np.trapezoid(gaps, shares), abs=1e-5)
     assert "cmd" not in found.attrs
     faithful = result["size"][abs(result.faithfulness - 1) <= 0.15].min()
-    assert f"smallest faithful size is {int(faithful)} of 262" in mp.summary_of(result).answers[0].text
+    assert (
+        f"smallest faithful size is {int(faithful)} of 262" in mp.summary_of(result).answers[0].text
+    )
 
 
 def test_toys_and_models_without_mlps():
@@ -213,7 +236,10 @@ def test_toys_and_models_without_mlps():
     result = mp.circuit(toy.model, toy.task, [0, Graph(toy.model.cfg).size], "eap")
     np.testing.assert_allclose(result.circuit_metric[:, 0], result.corrupted_metric, atol=1e-3)
     np.testing.assert_allclose(result.circuit_metric[:, 1], result.clean_metric, atol=1e-3)
-    model, task = attention_only(n_layers=2), mp.ProbeTask(input_ids=[[1, 2, 3], [1, 4, 3]], answer_ids=[0, 1])
+    model, task = (
+        attention_only(n_layers=2),
+        mp.ProbeTask(input_ids=[[1, 2, 3], [1, 4, 3]], answer_ids=[0, 1]),
+    )
     edges, metric = Graph(model.cfg).names(), lambda logits, _: logits[:, 0]
     whole = mp.circuit(model, task, edges=edges, pairs=[(0, 1)], metric=metric)
     assert len(edges) == 29 and whole.faithfulness == pytest.approx(1, abs=1e-3)
@@ -241,7 +267,9 @@ def test_edits_at_heads_and_mlps_apply_and_others_are_refused(llama, paired):
     task, edges = paired.select(range(3)), Graph(llama.cfg).names()
     result = mp.circuit(llama, task, edges=edges, edits=edits, test_edges=False)
     total = mp.patch(llama, task, "mlp_out", 0, "last", edits=edits).total
-    np.testing.assert_allclose(result.circuit_metric[:, 0] - result.corrupted_metric, total, atol=1e-4)
+    np.testing.assert_allclose(
+        result.circuit_metric[:, 0] - result.corrupted_metric, total, atol=1e-4
+    )
     with pytest.raises(mp.MechprobeError, match="Under its edits"):
         mp.circuit(llama, task, edits=[mp.Skip("attn_out", 1)], edges=[])
 
@@ -253,6 +281,7 @@ def test_edits_at_heads_and_mlps_apply_and_others_are_refused(llama, paired):
         ({"edges": ["input->a1.h0"]}, "no receiver 'a1.h0'. Did you mean a1.h0<"),
         ({"edges": ["m1->a1.h0<q>"]}, "reads the stream before m1 adds to it"),
         ({"edges": [("input", "m0")]}, "Give names"),
+        ({"edges": "absent.json"}, "Can't read absent.json"),
         ({"edges": [], "sizes": 3}, "Leave sizes out"),
         ({"sizes": [263]}, "has 262 edges"),
         ({"sizes": [0.5]}, "whole numbers"),
@@ -279,7 +308,11 @@ def test_a_sweep_stores_draws_and_exports_it(llama, paired, found, tmp_path):
     assert effects == stored.effect.to_series().dropna().to_dict()
     assert len(mp.plot.circuit(stored).axes[0].lines) == 30
     assert (run.folder / "circuit.png").exists() and (run.folder / "edges.csv").exists()
+    again = mp.Circuit(edges=run.folder / "circuit.json")
+    assert set(again.edges) == kept
     change = mp.compare(stored, found.sel(size=[30]))
-    assert math.isclose(change.faithfulness[0], stored.faithfulness[0] - found.faithfulness[1], abs_tol=1e-5)
+    assert math.isclose(
+        change.faithfulness[0], stored.faithfulness[0] - found.faithfulness[1], abs_tol=1e-5
+    )
     with pytest.raises(mp.MechprobeError, match="Choose from 0, 30, 262"):
         mp.save_circuit(found, tmp_path / "circuit.json", size=7)

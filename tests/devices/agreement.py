@@ -2,6 +2,7 @@
 
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -46,6 +47,19 @@ def _steering(model, task):
     return mp.dose_response(model, task, steer, [1], random=1).pointwise
 
 
+def _circuits(model, task):
+    """Which edges a long search keeps can turn on rounding, so this one takes two steps."""
+    options = {"pairs": [(n, n + 1) for n in range(0, 10, 2)]}
+    with (
+        patch("mechprobe.analyses.circuits.search._STEPS", 2),
+        # An untrained model doesn't know the answers.
+        patch("mechprobe.analyses.circuits.circuit.check_contrast"),
+    ):
+        found = mp.circuit(model, task, [261], test_edges=False, **options)
+        given = mp.circuit(model, task, edges=["input->a0.h1<v>", "a0.h1->logits"], **options)
+    return np.concatenate([found.attribution, found.faithfulness, given.kl, given.effect])
+
+
 ANALYSES = {
     "capture": lambda m, t: mp.capture(m, t, positions=["answer", "question"]).values,
     "edits": _edited,
@@ -64,6 +78,7 @@ ANALYSES = {
     "lens by head": lambda m, t: mp.lens(m, t, "head_out").pointwise,
     "lens by neuron": lambda m, t: mp.lens(m, t, "neuron", [1]).pointwise,
     "patched neurons": lambda m, t: mp.patch(m, t, "neuron", [1], "last", max_pairs=2).pointwise,
+    "circuits": _circuits,
     "transfer": lambda m, t: mp.transfer(mp.fit_probes(m, t, **CELLS), m, t).bits,
     "steering": _steering,
 }

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -23,6 +24,7 @@ from mechprobe.analyses.circuits.plan import Plan
 from mechprobe.analyses.circuits.runner import CPU_TOKENS, KEPT, Runner
 from mechprobe.analyses.circuits.scoring import MOST_TESTED, RANDOM_DRAWS, HeldOut
 from mechprobe.analyses.circuits.search import GRADIENT_STEPS, Search, as_kept, search_passes
+from mechprobe.analyses.circuits.stored import edges_in
 from mechprobe.analyses.patching.pairing import Pairing
 from mechprobe.analyses.patching.pairs import Pair, pair_up
 from mechprobe.analyses.scoring import MetricLike
@@ -32,6 +34,7 @@ from mechprobe.engine.runtime import DEFAULT_MEMORY_GB
 from mechprobe.errors import MechprobeError
 from mechprobe.models.loading.load import ModelSource
 from mechprobe.results.schema import Axis
+from mechprobe.storage.files import PathLike
 from mechprobe.tasks.task import Task
 
 METHODS = tuple(GRADIENT_STEPS)
@@ -47,7 +50,7 @@ def circuit(
     sizes: int | str | Iterable[int] | None = None,
     method: str = "learned",
     *,
-    edges: Iterable[str] | None = None,
+    edges: Iterable[str] | PathLike | None = None,
     test_edges: bool = True,
     metric: MetricLike = None,
     pairs: Iterable[Pair] | None = None,
@@ -72,7 +75,8 @@ def circuit(
             ten sizes of the Mechanistic Interpretability Benchmark, and so its score CMD.
         method: `learned` fits a mask over the edges. `eap-ig` and `eap` take those with the largest
             attribution, with and without integrated gradients.
-        edges: A circuit of your own to score, on all pairs, such as `["m0->a5.h5<q>"]`.
+        edges: A circuit of your own to score, on all pairs: names such as `"m0->a5.h5<q>"`, or a
+            JSON file in MIB's format.
         test_edges: Take out each edge of the smallest faithful circuit, and test its effect.
         metric: As in `patch`, like `pairs`, `max_pairs`, `edits`, `template` and `batch_size`.
         seed: Fixes the held-out groups, the search, the random circuits and the tests.
@@ -117,9 +121,8 @@ class Circuit(Pairing):
     def __post_init__(self) -> None:
         super().__post_init__()
         choose("method", self.method, METHODS)
-        if self.sizes is not None and not (isinstance(self.sizes, str) and self.sizes == "mib"):
-            listed = self.sizes.split(",") if isinstance(self.sizes, str) else self.sizes
-            vars(self).update(sizes=tuple(sorted(as_indices("sizes", _numbers(listed)))))
+        if self.sizes is not None:
+            vars(self).update(sizes=_as_sizes(self.sizes))
         if self.edges is not None:
             vars(self).update(edges=_as_edges(self.edges))
             if self.sizes is not None:
@@ -245,16 +248,19 @@ class Circuit(Pairing):
         return list(self.sizes)
 
 
-def _numbers(given: Any) -> Any:
-    """Sizes as the command line gives them, or as they were."""
-    if not isinstance(given, list | tuple):
-        return given
-    return [int(n) if isinstance(n, str) and n.strip().isdecimal() else n for n in given]
+def _as_sizes(given: Any) -> tuple[int, ...] | str:
+    if isinstance(given, str):
+        if given == "mib":
+            return given
+        given = [int(n) if n.strip().isdecimal() else n for n in given.split(",")]
+    return tuple(sorted(as_indices("sizes", given)))
 
 
 def _as_edges(given: Any) -> tuple[str, ...]:
-    listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    names = [name.item() if hasattr(name, "item") else name for name in listed]
-    if wrong := [name for name in names if not isinstance(name, str)]:
-        raise MechprobeError(f'edges can\'t hold {wrong[0]!r}. Give names such as "m0->a5.h5<q>".')
-    return tuple(sorted(set(names)))
+    names: set[str] = set()
+    for name in [given] if isinstance(given, str) or not isinstance(given, Iterable) else given:
+        name = name.item() if isinstance(name, xr.DataArray) else name
+        if not isinstance(name, str | Path):
+            raise MechprobeError(f'edges can\'t hold {name!r}. Give names such as "m0->a5.h5<q>".')
+        names.update(edges_in(name) if str(name).endswith(".json") else [str(name)])
+    return tuple(sorted(names))

@@ -61,7 +61,9 @@ def _nodes(names: set[str]) -> dict[str, Node]:
     columns = {None: middle} | {head: n + (n >= middle) for n, head in enumerate(heads)}
     depths = sorted({depth for depth, _ in places.values()})
     return {
-        name: Node(name, columns[head], depths.index(depth), None if head is None else (int(depth), head))
+        name: Node(
+            name, columns[head], depths.index(depth), None if head is None else (int(depth), head)
+        )
         for name, (depth, head) in places.items()
     }
 

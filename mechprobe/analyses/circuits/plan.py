@@ -76,7 +76,9 @@ class Plan:
         names = [names[n] for n in generator(seed, "held out").permutation(len(names))]
         held, paired = names[: round(_HELD_OUT * len(names))], self.paired
         if marked := self.setup.is_test:
-            tests = [p for p in self.usable if marked[paired.donors[p]] or marked[paired.recipients[p]]]
+            tests = [
+                p for p in self.usable if marked[paired.donors[p]] or marked[paired.recipients[p]]
+            ]
             held = list(dict.fromkeys(self.groups(tests)))
         rest = list(filter(set(names).difference(held).__contains__, names))
         if min(len(held), len(rest)) < _FEWEST_GROUPS // 2:

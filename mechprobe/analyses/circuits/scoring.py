@@ -46,7 +46,9 @@ class HeldOut:
             "Scoring circuits", self._pairs, len(masks), lambda number: masks[number].float()
         )
         error = (metric - self.clean[:, None]).abs() * self._total.mean().sign()
-        shares = (pointwise_shares(x, self._total) for x in (metric - self.corrupted[:, None], error))
+        shares = (
+            pointwise_shares(x, self._total) for x in (metric - self.corrupted[:, None], error)
+        )
         found = torch.stack([*shares, kl]).unflatten(2, (-1, each))
         own, random_means = found[..., 0], found[..., 1:].mean(-1)
         values = {}

@@ -36,13 +36,20 @@ class Search:
     """Finds circuits on two halves of the pairs, or on both. `total` is by every pair's number."""
 
     def __init__(
-        self, runner: Runner, halves: Sequence[Sequence[int]], total: PerPair, method: str, seed: int
+        self,
+        runner: Runner,
+        halves: Sequence[Sequence[int]],
+        total: PerPair,
+        method: str,
+        seed: int,
     ) -> None:
         self._runner, self._halves, self._method, self._seed = runner, halves, method, seed
         self._pairs = [pair for half in halves for pair in half]
         self._total = float(total[self._pairs].mean())
         with runner.bar("Scoring edges", len(self._pairs)) as advance:
-            self._scores = [attribute(runner, own, GRADIENT_STEPS[method], advance) for own in halves]
+            self._scores = [
+                attribute(runner, own, GRADIENT_STEPS[method], advance) for own in halves
+            ]
         # Each edge's estimated effect, as a share of the total.
         self.attribution = torch.stack(self._scores).sum(0) / (self._total * len(self._pairs))
 
@@ -62,7 +69,9 @@ class Search:
         unsettled = [size for size in sizes if 0 < size < len(scores)]
         if self._method == "learned" and unsettled:
             self._runner.forget()
-            noises = (generator(self._seed, f"{n} edges, {pairs[0]} to {pairs[-1]}") for n in unsettled)
+            noises = (
+                generator(self._seed, f"{n} edges, {pairs[0]} to {pairs[-1]}") for n in unsettled
+            )
             masks = [_LearnedMask(scores, *own) for own in zip(unsettled, noises, strict=True)]
             with self._runner.bar(description, _STEPS) as advance:
                 self._learn(masks, pairs, advance)

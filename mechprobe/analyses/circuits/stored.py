@@ -1,4 +1,4 @@
-"""Reading a circuit off its result, and writing it for other tools."""
+"""Reading a circuit off its result, and the files that other tools share."""
 
 import json
 from pathlib import Path
@@ -69,6 +69,20 @@ def save_circuit(result: xr.Dataset, path: PathLike, size: int | None = None) ->
         else:
             graph = nx.from_pandas_edgelist(table, "from", "to", True, nx.MultiDiGraph, "edge")
             nx.write_graphml(graph, temporary)
+
+
+def edges_in(path: PathLike) -> list[str]:
+    """The edges of the circuit in one of MIB's files."""
+    try:
+        edges = json.loads(Path(path).expanduser().read_bytes())["edges"]
+        return [name for name, edge in edges.items() if edge["in_graph"]]
+    except OSError as error:
+        raise MechprobeError(f"Can't read {path}: {error.strerror}. Check its path.") from None
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise MechprobeError(
+            f'{path} is not a circuit. It needs "edges", each with "in_graph", as in the '
+            "circuit.json of a run."
+        ) from None
 
 
 def _as_mib(result: xr.Dataset, size: int, used: set[str]) -> dict[str, dict]:

@@ -45,7 +45,9 @@ class CircuitSummary(Summary):
             ]
             logarithmic = result["size"].min() > 0 and result.sizes["size"] > 1
             panels.append(
-                Chart(own.title, "Edges", own.label, series, None, "log" if logarithmic else "linear")
+                Chart(
+                    own.title, "Edges", own.label, series, None, "log" if logarithmic else "linear"
+                )
             )
         note = f"On {self._pairs}. Bands and bars are 95% intervals, each for its own size."
         return {"circuit": diagram(result, self.size), "sizes": Charts("By size", note, panels)}
@@ -54,7 +56,9 @@ class CircuitSummary(Summary):
         return super().tables() | {"edges": (self.edges, EDGES)}
 
     def exports(self) -> dict[str, Callable[[Path], None]]:
-        return dict.fromkeys(["circuit.json", "circuit.graphml"], partial(save_circuit, self.result))
+        return dict.fromkeys(
+            ["circuit.json", "circuit.graphml"], partial(save_circuit, self.result)
+        )
 
     def method(self) -> str:
         return f"circuit, {_METHODS[self.result.method]}"
@@ -82,12 +86,16 @@ class CircuitSummary(Summary):
 
     @property
     def _pairs(self) -> str:
-        return plural(self.result.sizes["pair"], "held-out pair" if self.result.found_on else "pair")
+        return plural(
+            self.result.sizes["pair"], "held-out pair" if self.result.found_on else "pair"
+        )
 
     def _faithful(self) -> Answer:
         result, cell = self.result, self.opening_cell
         at, faithful = result.sel(size=self.size), abs(cell.value - 1) <= FAITHFUL_WITHIN
-        which = "The smallest faithful size is" if faithful else "No size is faithful. The closest is"
+        which = (
+            "The smallest faithful size is" if faithful else "No size is faithful. The closest is"
+        )
         text = (
             f"{which if result.found_on else 'It has'} {self.size:,} of {result.sizes['edge']:,} "
             f"edges, with a faithfulness of {estimate(result, cell)} on {self._pairs}. Random "
@@ -100,7 +108,8 @@ class CircuitSummary(Summary):
         details.append(
             f"The whole model's mean {result.pair_metric} there is {clean:z.2f} on the clean "
             f"prompts, and {corrupted:z.2f} on the corrupted ones."
-            + f" Circuits were found on {result.found_on:,} other pairs." * bool(result.found_on)
+            + f" Circuits were found on {result.found_on:,} other pairs."
+            * bool(result.found_on)
         )
         nodes = sorted(nodes_of(self.edges), key=lambda name: [n or 0 for n in place_of(name)])
         heads, mlps = ([name for name in nodes if name[0] == kind] for kind in "am")

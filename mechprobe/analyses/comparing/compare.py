@@ -237,7 +237,7 @@ def _side(result: xr.Dataset, other: xr.Dataset) -> str:
     """What sets a result apart from the other."""
     parts = [
         result.attrs[key]
-        for key in ("task", "model", "revision", "steer")
+        for key in ("task", "model", "revision", "steer", "method")
         if result.attrs.get(key) not in (None, other.attrs.get(key))
     ]
     if result.attrs.get("edits", "[]") != other.attrs.get("edits", "[]"):
