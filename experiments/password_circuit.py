@@ -1,4 +1,4 @@
-"""By which heads and edges is a password taken from the evidence? Do they carry a false fact too?"""
+"""By which heads and edges is a password taken from the evidence? Do they carry false facts?"""
 
 import itertools
 import json

@@ -114,7 +114,7 @@ class Link:
 
 @dataclass(frozen=True)
 class Diagram:
-    """A graph, laid out in columns and rows. `label` says what its links' values are, if anything."""
+    """A graph, laid out in columns and rows. `label` says what its links' values are."""
 
     title: str
     note: str

@@ -58,7 +58,8 @@ def check_contrast(runner: Runner, pairs: Sequence[int], total: PerPair) -> None
     """Faithfulness is a share of the mean `total`, so that must stand clear of zero."""
     if not (plan := runner.plan).tells_apart(pairs, total):
         raise MechprobeError(
-            f'{runner.study.model.name} doesn\'t tell apart the pairs of task "{plan.setup.task.name}": '
+            f"{runner.study.model.name} doesn't tell apart the pairs of task "
+            f'"{plan.setup.task.name}": '
             f"between their two prompts, {plan.metric.measure.name} differs by {total.mean():z.2g} "
             f"on average over {len(pairs):,}, which is too little or could be chance. So there is "
             "no behaviour for a circuit to explain. Check the answers with accuracy, or use more "

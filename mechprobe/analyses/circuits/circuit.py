@@ -1,4 +1,4 @@
-"""`circuit`: which edges are enough for the behaviour? Found on some pairs, scored on the others."""
+"""`circuit`: which edges are enough for the behaviour? It is scored on held-out pairs."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

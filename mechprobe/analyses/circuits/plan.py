@@ -17,8 +17,8 @@ from mechprobe.stats.seeds import generator
 from mechprobe.text import plural
 
 _HELD_OUT = 0.4
-# Two to find a circuit on, one for each half, and two for an interval.
-_FEWEST_GROUPS = 4
+# It takes two groups to make two halves, and two to give an interval.
+_FEWEST_GROUPS = 2
 
 
 class Plan:
@@ -74,20 +74,18 @@ class Plan:
         """Two halves to find a circuit on, and the pairs to score it on. No group is in two."""
         names = list(dict.fromkeys(self.groups(self.usable)))
         names = [names[n] for n in generator(seed, "held out").permutation(len(names))]
-        held, paired = names[: round(_HELD_OUT * len(names))], self.paired
+        held, paired = set(names[: round(_HELD_OUT * len(names))]), self.paired
         if marked := self.setup.is_test:
-            tests = [
-                p for p in self.usable if marked[paired.donors[p]] or marked[paired.recipients[p]]
-            ]
-            held = list(dict.fromkeys(self.groups(tests)))
-        rest = list(filter(set(names).difference(held).__contains__, names))
-        if min(len(held), len(rest)) < _FEWEST_GROUPS // 2:
+            ends = {p: (paired.donors[p], paired.recipients[p]) for p in self.usable}
+            held = {paired.groups[p] for p, (d, r) in ends.items() if marked[d] or marked[r]}
+        rest = [name for name in names if name not in held]
+        if min(len(held), len(rest)) < _FEWEST_GROUPS:
             raise MechprobeError(
-                f'Task "{self.setup.task.name}" gives {plural(len(rest), "group")} of pairs to find '
-                f"a circuit on, and {len(held)} to score it on. Each takes at least "
-                f"{_FEWEST_GROUPS // 2}. Add examples in other words, or raise max_pairs."
+                f'Task "{self.setup.task.name}" gives {plural(len(rest), "group")} of pairs to '
+                f"find a circuit on, and {len(held)} to score it on. Each takes at least "
+                f"{_FEWEST_GROUPS}. Add examples in other words, or raise max_pairs."
             )
-        parts = map(set, (rest[::2], rest[1::2], held))
+        parts = set(rest[::2]), set(rest[1::2]), held
         one, other, scored = ([p for p in self.usable if paired.groups[p] in own] for own in parts)
         return one, other, scored
 

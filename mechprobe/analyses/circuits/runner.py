@@ -53,7 +53,7 @@ class Runner:
         )
 
     def ends(self, parts: Sequence[Sequence[int]]) -> Float[Tensor, "2 pair"]:
-        """By every pair's number, the whole model's metric on the clean and the corrupted prompt."""
+        """By every pair's number, the whole model's metric on its clean and corrupted prompts."""
         found = torch.zeros(2, len(self.plan.runs))
 
         def work(recording: Recording) -> None:

@@ -149,12 +149,11 @@ class CircuitSummary(Summary):
             return Answer(question, NOT_SHOWN, text)
         best = passing.iloc[0]
         text += (
-            f" Without {best.edge}, faithfulness {'falls' if best.effect > 0 else 'rises'} by "
-            f"{abs(best.effect):.2f} "
-            f"({interval(*sorted(best[['effect_low', 'effect_high']] * (1 if best.effect > 0 else -1)))})."
+            f" Without {best.edge}, faithfulness changes by {-best.effect:+.2f} "
+            f"({interval(-best.effect_high, -best.effect_low)})."
         )
-        following = [f"{row.edge} ({row.effect:+.2f})" for row in passing[1:6].itertuples()]
-        details = [f"The next largest effects are {joined(following)}."] * bool(following)
+        following = [f"{row.edge} ({-row.effect:+.2f})" for row in passing[1:6].itertuples()]
+        details = [f"The next largest changes come from taking out {joined(following)}."] * bool(following)
         return Answer(question, "", text, details)
 
     def _only(self) -> Answer:
