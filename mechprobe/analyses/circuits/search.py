@@ -18,10 +18,11 @@ from mechprobe.stats.seeds import generator
 
 # By method, the steps between the corrupted input and the clean one at which gradients are taken.
 GRADIENT_STEPS = {"learned": 5, "eap-ig": 5, "eap": 1}
-_STEPS, _PAIRS_PER_STEP = 120, 8
+# A mask is learned in ten rounds through the pairs, but in no fewer steps than half the most.
+_STEPS, _PAIRS_PER_STEP, _ROUNDS = 120, 8, 10
 # A pass with its gradient takes about this many without.
 _WITH_GRADIENT = 2.2
-_RATE = 0.25
+_RATE, _TEMPERATURE = 0.25, 0.5
 _KL_WEIGHT = 0.3
 # A mask is learned on the edges of the largest attribution: this many, or thrice its size.
 _CANDIDATES = 3000
@@ -73,15 +74,18 @@ class Search:
                 generator(self._seed, f"{n} edges, {pairs[0]} to {pairs[-1]}") for n in unsettled
             )
             masks = [_LearnedMask(scores, *own) for own in zip(unsettled, noises, strict=True)]
-            with self._runner.bar(description, _STEPS) as advance:
+            with self._runner.bar(description, _steps(len(pairs))) as advance:
                 self._learn(masks, pairs, advance)
             found |= {mask.size: mask.kept() for mask in masks}
         return list(found.values())
 
     def _learn(self, masks: list["_LearnedMask"], pairs: Sequence[int], advance: Advance) -> None:
         """The loss is each pair's error in the metric, as a share of the total, and some KL."""
-        order = generator(self._seed, "steps").permutation(pairs).tolist()
-        batches = [order[n : n + _PAIRS_PER_STEP] for n in range(0, len(order), _PAIRS_PER_STEP)]
+        random, steps = generator(self._seed, "steps"), _steps(len(pairs))
+        # A step's pairs have windows of about one length, so little of its work is padding.
+        order = sorted(random.permutation(pairs).tolist(), key=self._runner.plan.windows.__getitem__)
+        starts = random.permutation(range(0, len(order), _PAIRS_PER_STEP))
+        batches = [order[start : start + _PAIRS_PER_STEP] for start in starts]
 
         @torch.enable_grad()
         def gradient(recording: Recording, mask: _LearnedMask) -> Tensor:
@@ -94,9 +98,9 @@ class Search:
             for mask, own in [(mask, gradient(recording, mask)) for mask in masks]:
                 mask.logits.grad += own
 
-        for step in range(_STEPS):
+        for step in range(steps):
             for mask in masks:
-                mask.begin(step / _STEPS)
+                mask.begin(step / steps)
             self._runner.each(batches[step % len(batches)], work)
             for mask in masks:
                 mask.optimiser.step()
@@ -105,8 +109,13 @@ class Search:
 
 def search_passes(method: str, sizes: int, pairs: int) -> float:
     """The work of a search with its halves, in forward passes over its pairs."""
-    learned = (sizes + 2) * _STEPS * min(1, _PAIRS_PER_STEP / pairs) * (method == "learned")
+    whole, half = (_steps(n) * min(n, _PAIRS_PER_STEP) / pairs for n in (pairs, pairs // 2))
+    learned = (sizes * whole + 2 * half) * (method == "learned")
     return _WITH_GRADIENT * (GRADIENT_STEPS[method] + learned)
+
+
+def _steps(pairs: int) -> int:
+    return min(max(_ROUNDS * pairs // _PAIRS_PER_STEP, _STEPS // 2), _STEPS)
 
 
 def attribute(runner: Runner, pairs: Sequence[int], steps: int, advance: Advance) -> Mask:
@@ -154,20 +163,20 @@ class _LearnedMask:
         self._random = random
 
     def begin(self, done: float) -> None:
-        """Fix a step's noise, and the threshold at which the weights add up to its size."""
+        """Draw a step's weights, with the threshold at which they add up to its size."""
         self.logits.grad = torch.zeros_like(self.logits)
         count = len(self._candidates)
         wanted = self.size * max(1, count / 2 / self.size) ** max(0, 1 - done / _FALLING)
         noise = self._random.logistic(size=count)
-        noisy, reach = self.logits.detach().numpy() + noise, math.log(count) + 1
+        noisy, reach = (self.logits.detach().numpy() + noise) / _TEMPERATURE, math.log(count) + 1
         ends = noisy.min() - reach, noisy.max() + reach
         threshold = brentq(lambda at: expit(noisy - at).sum() - wanted, *ends)
-        self._offset = torch.from_numpy(noise - threshold).float()
+        self._weights = torch.from_numpy(expit(noisy - threshold)).float()
 
     def weights(self) -> Mask:
         """Every edge's weight. The gradient allows for the threshold, which keeps their sum."""
-        weights = (self.logits.detach() + self._offset).sigmoid()
-        slopes, moves = weights * (1 - weights), self.logits - self.logits.detach()
+        weights = self._weights
+        slopes, moves = weights * (1 - weights) / _TEMPERATURE, self.logits - self.logits.detach()
         weights = weights + slopes * (moves - slopes @ moves / slopes.sum().clamp(min=1e-20))
         return torch.zeros(self._graph_size).index_put([self._candidates], weights)
 
