@@ -238,7 +238,7 @@ def test_toys_and_models_without_mlps():
     np.testing.assert_allclose(result.circuit_metric[:, 1], result.clean_metric, atol=1e-3)
     model, task = (
         attention_only(n_layers=2),
-        mp.ProbeTask(input_ids=[[1, 2, 3], [1, 4, 3]], answer_ids=[0, 1]),
+        mp.tasks.TokenTask([[1, 2, 3], [1, 4, 3]], [0, 1], [0, 1], [*"abc"], ["other"] * 3),
     )
     edges, metric = Graph(model.cfg).names(), lambda logits, _: logits[:, 0]
     whole = mp.circuit(model, task, edges=edges, pairs=[(0, 1)], metric=metric)
