@@ -134,3 +134,25 @@ def test_world_map(script, llama, llama_folder):
     (task,) = mp.read_tasks("places.csv", prompt="name", target=["latitude", "longitude"])
     expected = mp.probe(llama, task, sites="resid_post").r2
     assert table.r2.to_numpy() == pytest.approx(expected.values.ravel(), abs=1e-3)
+
+
+def test_the_password_circuit(script, llama_folder, monkeypatch):
+    monkeypatch.setattr("mechprobe.analyses.circuits.circuit.check_contrast", lambda *_: None)
+    facts = [
+        {
+            "subject": f"Door {n}",
+            "query": f"Door {n} is",
+            "object": false,
+            "fact_paragraph": f"Door {n} was painted {false} in a note.",
+            "fact_parent": {"object": true},
+        }
+        for n, (false, true) in enumerate([("red", "blue"), ("blue", "red")] * 6)
+    ]
+    file, sizes = Path("fakepedia.json"), (20, 262)
+    file.write_text(json.dumps([{"fact": fact} for fact in facts]))
+    table = script("password_circuit", file, model=(str(llama_folder),), sizes=sizes, method="eap")
+    task = importlib.import_module("password_circuit").passwords()
+    expected = mp.circuit(llama_folder, task, sizes, "eap", test_edges=False).faithfulness
+    found = table[table.circuit == "of passwords"].faithfulness
+    assert found.to_numpy() == pytest.approx(expected.values, abs=1e-3)
+    assert (table.circuit.str.startswith("without").sum(), table.task.nunique()) == (4, 2)

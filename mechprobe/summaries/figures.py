@@ -127,8 +127,8 @@ class Diagram:
 
     @cached_property
     def largest(self) -> float:
-        """How far the scale reaches from zero."""
-        return max((abs(link.value) for link in self.links), default=0) or 1
+        """How far the scale reaches from zero: at least so far that noise stays pale."""
+        return max([0.05, *(abs(link.value) for link in self.links)])
 
     def width(self, link: Link) -> float:
         """A link's width, in points."""

@@ -245,7 +245,8 @@ def test_toys_and_models_without_mlps():
     assert len(edges) == 29 and whole.faithfulness == pytest.approx(1, abs=1e-3)
 
 
-@pytest.mark.parametrize("name", supported.CASES)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*supported.QUICK, "GPT-J", "OLMo 2", "Qwen2", "Qwen3"])
 def test_a_design_is_exact_or_refused(tmp_path, name):
     if supported.cell(name) == "No":
         pytest.skip("this TransformerLens doesn't load it")

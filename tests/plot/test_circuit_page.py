@@ -41,6 +41,5 @@ def test_choosing_a_head_opens_its_attention(command, tmp_path, visit):
     page.reload()
     expect(title).to_have_text('Where the last token of "difference" attends in layer 2, head 3')
     expect(page.locator("#attention .tokens").first).to_contain_text("red")
-    page.screenshot(path="/tmp/circ_page.png", full_page=True)
     (folder,) = (tmp_path / "out").glob("*/")
     assert mp.load_result(folder).kept.sum() == len(EDGES)

@@ -209,7 +209,7 @@ class Circuit(Pairing):
             study,
             FAITHFULNESS,
             pointwise,
-            [Axis("size", sizes, "Edges")],
+            [Axis("size", sizes)],
             units=plan.axis(scored, len(study.task)),
             values=values,
             measures=(*BY_SIZE[1:], *RANDOM),

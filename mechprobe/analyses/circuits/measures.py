@@ -16,6 +16,7 @@ FAITHFULNESS = Measure(
     "faithfulness",
     "",
     "Faithfulness",
+    least=1,
     decimals=2,
     definition="(circuit - corrupted) / (clean - corrupted), of the mean metric. An edge outside "
     "the circuit carries what its sender gave on the corrupted prompt.",

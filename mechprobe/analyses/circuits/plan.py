@@ -51,7 +51,13 @@ class Plan:
             max(map(len, pair)) + max(len(self.metric.appended[run]) for run in runs)
             for pair, runs in zip(both, self.runs, strict=True)
         ]
-        self.windows = [max(1, n - same) for n, same in zip(self.lengths, self.shared, strict=True)]
+        self.share([length - 1 for length in self.setup.prompts.lengths])
+
+    def share(self, most: Sequence[int]) -> None:
+        """Begin each window no later than this many tokens into either of its examples."""
+        ends = zip(self.shared, self.paired.donors, self.paired.recipients, strict=True)
+        self.shared = [min(same, most[clean], most[corrupted]) for same, clean, corrupted in ends]
+        self.windows = [n - same for n, same in zip(self.lengths, self.shared, strict=True)]
 
     def groups(self, pairs: Sequence[int]) -> list[str]:
         """Each of these pairs' group."""

@@ -30,7 +30,7 @@ class Recording:
     def __init__(self, model: MaskedModel, plan: Plan, pairs: Sequence[int]) -> None:
         self.pairs, self._metric, self._head = list(pairs), plan.metric, Unembedding(model.executor)
         executor, metric = model.executor, plan.metric
-        rows = [_row(plan, executor.shareable, p, run) for p in pairs for run in plan.runs[p]]
+        rows = [_row(plan, pair, run) for pair in pairs for run in plan.runs[pair]]
         self._runs = torch.tensor([row.run for row in rows])
         sources = [torch.tensor(row.counterparts[row.start :]) for row in rows]
         columns = torch.arange(len(rows))[:, None], pad_sequence(sources, batch_first=True)
@@ -83,12 +83,11 @@ class _Row(NamedTuple):
     counterparts: list[int]
 
 
-def _row(plan: Plan, shareable: Sequence[int], pair: int, run: int) -> _Row:
+def _row(plan: Plan, pair: int, run: int) -> _Row:
     clean, corrupted = plan.paired.donors[pair], plan.paired.recipients[pair]
-    start = min(plan.shared[pair], shareable[clean], shareable[corrupted])
     own = plan.counterparts[pair]
     appended = range(own[-1] + 1, own[-1] + 1 + len(plan.metric.appended[run]))
-    return _Row(run, clean, corrupted, start, [*own, *appended])
+    return _Row(run, clean, corrupted, plan.shared[pair], [*own, *appended])
 
 
 def _batch(plan: Plan, rows: Sequence[tuple[int, int, int]]) -> Batch:

@@ -35,6 +35,7 @@ class Runner:
     def __init__(self, plan: Plan) -> None:
         study = cast(Study, plan.setup)
         self.study, self.plan, self.graph = study, plan, plan.graph
+        plan.share(study.executor.shareable)
         self.model = MaskedModel(study.executor, plan.graph)
         self._kept: dict[tuple[int, ...], Recording] = {}
         self._room = KEPT * study.runtime.memory_gb * 1e9

@@ -4,15 +4,16 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from mechprobe.analyses.circuits.diagram import diagram, place_of
-from mechprobe.analyses.circuits.measures import BY_SIZE, FAITHFUL_WITHIN, RANDOM
+from mechprobe.analyses.circuits.measures import BY_SIZE, FAITHFUL_WITHIN, FAITHFULNESS, RANDOM
 from mechprobe.analyses.circuits.stored import chosen_size, edge_table, nodes_of, save_circuit
 from mechprobe.results.cells import Cell, ranked
 from mechprobe.results.schema import SIGNIFICANCE_LEVEL
 from mechprobe.storage.formats import EDGES, Format
-from mechprobe.summaries.figures import PALETTE, Chart, Charts, Figures, series_of
+from mechprobe.summaries.figures import PALETTE, Chart, Charts, Figures, Series, series_of
 from mechprobe.summaries.phrases import estimate, interval
 from mechprobe.summaries.summary import NOT_SHOWN, NOT_TESTED, UNCLEAR, YES, Answer, Summary
 from mechprobe.text import joined, plural
@@ -43,6 +44,9 @@ class CircuitSummary(Summary):
                 series_of(result, own.name, _METHODS[result.method], PALETTE[0]),
                 series_of(result, random.name, "random circuits", PALETTE[-1]),
             ]
+            if own is FAITHFULNESS:
+                x = series[0].x
+                series.append(Series("the whole model", PALETTE[2], x, np.ones(len(x)), faint=True))
             logarithmic = result["size"].min() > 0 and result.sizes["size"] > 1
             panels.append(
                 Chart(
