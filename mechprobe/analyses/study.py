@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import torch
@@ -21,11 +22,11 @@ from mechprobe.locations.sites import site_axis, site_shape
 from mechprobe.models.devices import dtype_name
 from mechprobe.models.model import Model
 from mechprobe.prompts.answers import Answers, Ids, encode_answers
-from mechprobe.prompts.encode import encode
+from mechprobe.prompts.encode import Prompts, encode
 from mechprobe.prompts.frame import check_template
 from mechprobe.prompts.positions import Located, default_positions, locate
 from mechprobe.results.schema import Axis, map_axes, unit_axis
-from mechprobe.tasks.audit import audit
+from mechprobe.tasks.audit import audit_all
 from mechprobe.tasks.task import Task, check_is_task
 from mechprobe.tasks.twins import effective_groups
 
@@ -46,6 +47,11 @@ class Scope(Cells):
         super().__post_init__()
         if self.template is not None:
             check_template(self.template)
+
+    @property
+    def reads_next_token(self) -> bool:
+        """Whether it scores what follows the prompt. A chat's reasoning is then turned off."""
+        return False
 
     def positions_used(self) -> list[Positions]:
         """All that must be found in each prompt."""
@@ -68,7 +74,7 @@ class Setup:
         self.sites, self.layers = scope.of_model(cfg)
         self.edits = as_edits(edits, cfg)
         self.task = scope.matched(task, self.edits)
-        self.prompts = encode(self.task, tokenizer, cfg, scope.template)
+        self.prompts = self._encode(self.task)
         self.positions = scope.positions or default_positions(self.prompts)
         self._check_edits()
 
@@ -84,10 +90,7 @@ class Setup:
         other = copy.copy(self)
         for name in ("located", "groups", "answers", "executor"):
             vars(other).pop(name, None)
-        other.task, other.prompts = (
-            task,
-            encode(task, self.tokenizer, self.cfg, self.scope.template),
-        )
+        other.task, other.prompts = task, self._encode(task)
         other._check_edits()
         return other
 
@@ -163,6 +166,10 @@ class Setup:
             "edits": [edit.describe() for edit in self.edits],
         }
 
+    def _encode(self, task: Task) -> Prompts:
+        template, next_token = self.scope.template, self.scope.reads_next_token
+        return encode(task, self.tokenizer, self.cfg, template, next_token=next_token)
+
     def _check_edits(self) -> None:
         for edit in self.edits:
             edit.check_prompts(self.prompts)
@@ -210,13 +217,16 @@ class Study(Setup):
             self.done[name] = compute()
         return self.done[name]
 
-    def attributes(self, shown: int = 0) -> dict[str, Any]:
-        """A result's provenance. Its `prompt` is that of the example `shown`."""
+    def attributes(self, shown: int = 0, probes: bool = True) -> dict[str, Any]:
+        """A result's provenance. Its `prompt` is that of the example `shown`.
+
+        Without `probes`, it lacks the warnings that bear on probes alone.
+        """
         task, model = self.task, self.model
         return {
             "task": task.name,
             "question": task.shared_question,
-            "task_source": task.source,
+            "task_source": Path(task.source).name,
             "task_digest": task.digest(),
             "model": model.name,
             "model_revision": model.revision,
@@ -224,15 +234,16 @@ class Study(Setup):
             "device": str(model.device),
             "template": self.prompts.template,
             "edits": [edit.describe() for edit in self.edits],
-            "warnings": list(dict.fromkeys(self._warnings())),
+            "warnings": list(dict.fromkeys(self._warnings(probes))),
             "positions": format_positions(self.positions),
             "prompt": "".join(self.prompts.pieces[shown]),
             "command": "",
         }
 
-    def _warnings(self) -> Iterator[str]:
+    def _warnings(self, probes: bool) -> Iterator[str]:
         model = self.model
-        yield from audit(self.task)
+        yield from audit_all([self.task], probes)
+        yield from self.prompts.notes
         yield from model.warnings
         if model.is_folded:
             yield (

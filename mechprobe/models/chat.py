@@ -11,15 +11,17 @@ from transformers import GenerationConfig
 
 from mechprobe.errors import MechprobeError, within_memory
 from mechprobe.models.devices import dtype_name, pick_device, pick_dtype
+from mechprobe.models.fused import chosen_kernels
 from mechprobe.models.loading.pretrained import open_pretrained
 from mechprobe.models.loading.tokenizer import apply_chat_template
+from mechprobe.storage.files import without_folders
 
 
 class ChatModel:
     """A hub id or a folder. The weights are read when the first reply is asked for."""
 
     def __init__(self, name: str, device: str | None = None, dtype: str | None = None) -> None:
-        self.name, self._device = name, pick_device(device)
+        self.name, self._device = without_folders(name), pick_device(device)
         self._files = open_pretrained(name)
         self.revision = self._files.revision
         self._dtype = pick_dtype(dtype, self._device, self._files.count_parameters())
@@ -49,7 +51,7 @@ class ChatModel:
         )
         halve = "Give --dtype bfloat16, or a" if self._dtype.itemsize > 2 else "Give a"
         with within_memory(
-            f"hold the weights of {self.name} as {dtype_name(self._dtype)} on {self._device}",
+            f"hold the weights of {self.name} as {dtype_name(model.dtype)} on {self._device}",
             f"{halve} --device with more memory, or serve the model over several GPUs and give "
             "--base-url",
         ):
@@ -78,9 +80,12 @@ class ChatModel:
                 f"that {self.name} can read. Lower --max-tokens."
             )
         model, lower = self._model, "--concurrency" if len(prompts) > 1 else "--max-tokens"
-        with within_memory(
-            f"write a batch of {len(prompts)} beside the weights on {self._device}",
-            f"Lower {lower}, or use a smaller --dtype",
+        with (
+            chosen_kernels(),
+            within_memory(
+                f"write a batch of {len(prompts)} beside the weights on {self._device}",
+                f"Lower {lower}, or use a smaller --dtype",
+            ),
         ):
             outputs = model.generate(
                 input_ids=inputs["input_ids"],

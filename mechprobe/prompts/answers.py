@@ -10,7 +10,6 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from mechprobe.prompts.encode import Prompts, check_context
-from mechprobe.prompts.frame import reply_opening
 from mechprobe.prompts.tokens import tokenize
 from mechprobe.tasks.matching import UNSPACED
 
@@ -110,7 +109,7 @@ def encode_answers(
     def ids(example: int, text: str, space: bool) -> Ids:
         return after(prompts.endings[example].text, " " * space + text)
 
-    spaces = _spaces(prompts, texts, ids, tokenizer, cfg, likelihood) if texts else {}
+    spaces = _spaces(prompts, texts, ids, cfg, likelihood) if texts else {}
 
     def aliases(example: int, own: Sequence[str | int]) -> Aliases:
         found = dict.fromkeys(
@@ -143,26 +142,17 @@ def _spaces(
     prompts: Prompts,
     texts: Sequence[tuple[int, str]],
     ids: Callable[[int, str, bool], Ids],
-    tokenizer: Any,
     cfg: Any,
     likelihood: Likelihood | None,
 ) -> dict[tuple[int, str], bool]:
     """Whether a space goes before each of these answers.
 
-    The prompt's end, the user or the chat template may settle it. Otherwise the model does, once
-    for all prompts that end alike and answers that begin alike, so that twins join in one way.
+    Where the prompt's ending leaves it open, the model decides. It does so once for all prompts
+    that end alike and answers that begin alike, so that twins join in one way.
     """
-    markup, after_markup = reply_opening(tokenizer)
     spaces, kinds = {}, defaultdict[Any, list[tuple[int, str]]](list)
     for example, text in texts:
         ending, space = prompts.endings[example]
-        if space is None and ending[-1].isspace():
-            space = False
-        space = prompts.task.space if space is None else space
-        if space is None and markup and ending[-len(markup) :] == markup[-len(ending) :]:
-            space = after_markup
-        if space is None and prompts.has_questions:
-            space = True
         spaces[example, text] = _usual(ending, text) if space is None else space
         if space is None:
             begins = text[0].isdigit() if text[0].isalnum() else text[0]

@@ -131,6 +131,7 @@ class Probe(Analysis):
     usage: Erase | None = None
 
     reads_activations: ClassVar[bool] = True
+    fits_probes: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -150,6 +151,10 @@ class Probe(Analysis):
     @property
     def name(self) -> str:
         return self.protocol
+
+    @property
+    def reads_next_token(self) -> bool:
+        return bool(self.patch) or self.usage is not None
 
     @property
     def _patching(self) -> Analysis | None:
