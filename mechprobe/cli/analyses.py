@@ -156,13 +156,13 @@ class Circuit(Command):
     edges: tuple[str, ...] = ()
     # False leaves out the test of each edge of the smallest faithful circuit.
     test_edges: FlagConversionOff[bool] = True
-    # The default is logit_diff, or log_prob where the answer has nothing to be weighed against.
-    metric: Literal["logit_diff", "prob_diff", "log_prob", "kl"] | None = None
+    metric: str | None = None  # As in patch: logit_diff, prob_diff, log_prob, kl or your own.
     pairs: str | None = None  # As in patch, with the clean prompt first: 0:1,1:0.
     max_pairs: int | None = None  # Take at most this many pairs, spread over the groups.
 
     def options(self) -> dict[str, Any]:
-        read = {"pairs": None if self.pairs is None else _pairs(self.pairs)}
+        pairs = None if self.pairs is None else _pairs(self.pairs)
+        read = {"pairs": pairs, "metric": read_metric(self.metric)}
         return super().options() | read | {"sizes": ",".join(self.sizes) or None}
 
 

@@ -83,7 +83,9 @@ class Search:
         """The loss is each pair's error in the metric, as a share of the total, and some KL."""
         random, steps = generator(self._seed, "steps"), _steps(len(pairs))
         # A step's pairs have windows of about one length, so little of its work is padding.
-        order = sorted(random.permutation(pairs).tolist(), key=self._runner.plan.windows.__getitem__)
+        order = sorted(
+            random.permutation(pairs).tolist(), key=self._runner.plan.windows.__getitem__
+        )
         starts = random.permutation(range(0, len(order), _PAIRS_PER_STEP))
         batches = [order[start : start + _PAIRS_PER_STEP] for start in starts]
 

@@ -157,7 +157,9 @@ class CircuitSummary(Summary):
             f"({interval(-best.effect_high, -best.effect_low)})."
         )
         following = [f"{row.edge} ({-row.effect:+.2f})" for row in passing[1:6].itertuples()]
-        details = [f"The next largest changes come from taking out {joined(following)}."] * bool(following)
+        details = [f"The next largest changes come from taking out {joined(following)}."] * bool(
+            following
+        )
         return Answer(question, "", text, details)
 
     def _only(self) -> Answer:
