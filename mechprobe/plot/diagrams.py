@@ -47,9 +47,9 @@ def draw_diagram(data: Diagram, headings: Sequence[str]) -> Figure:
     colours = LinearSegmentedColormap.from_list("effect", Diagram.COLOURS)
     scale = ScalarMappable(FuncNorm(roots, -largest, largest), colours)
     for link in data.links:
-        style = {"linestyle": (0, (3, 1.5)) if link.dashed else "-", "solid_capstyle": "butt"}
         colour, thickness = scale.to_rgba(np.array([link.value]))[0], data.width(link)
-        panel.plot(link.x, link.y, color=colour, linewidth=thickness, alpha=0.9, zorder=1, **style)
+        style = "--" if link.dashed else "-"
+        panel.plot(link.x, link.y, style, color=colour, lw=thickness, alpha=0.9, zorder=1)
     for node in data.nodes:
         corner = node.x - Node.WIDTH / 2, node.y - Node.HEIGHT / 2
         fill = "white" if node.head else "#e4e7eb"

@@ -44,7 +44,7 @@ def run_numbers(summary: Summary) -> str:
         "opening": {axis: result.get_index(axis).get_loc(opening.where[axis]) for axis in axes},
         "sources": {name: _source(source) for name, source in sources.items()},
         "views": list(_views(sources, [f for f in figures.values() if isinstance(f, Maps)])),
-        "diagram": next((_diagram(f) for f in figures.values() if isinstance(f, Diagram)), None),
+        "diagram": next(map(_diagram, summary.diagrams().values()), None),
         "sections": [
             _section(charts)
             for name, charts in figures.items()

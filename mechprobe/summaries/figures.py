@@ -135,10 +135,6 @@ class Diagram:
         return 0.5 + 4 * (abs(link.value) / self.largest) ** 0.5
 
 
-# By the name of its file, each figure.
-Figures = Mapping[str, Maps | Charts | Diagram]
-
-
 def colour(index: int) -> str:
     """The colour of a chart's curve of this number."""
     return PALETTE[index % len(PALETTE)]

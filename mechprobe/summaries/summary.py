@@ -16,7 +16,7 @@ from mechprobe.results.reading import Column, columns, edit_names, is_tested, pa
 from mechprobe.results.schema import SIGNIFICANCE_LEVEL, attribute
 from mechprobe.results.store import cell_table
 from mechprobe.storage.formats import CELLS, Format
-from mechprobe.summaries.figures import Charts, Figures, Maps, score_charts
+from mechprobe.summaries.figures import Charts, Diagram, Maps, score_charts
 from mechprobe.summaries.phrases import TEST, amount, count_passing, estimate, region
 from mechprobe.summaries.terms import terms_in
 
@@ -78,11 +78,15 @@ class Summary:
         details = [f"{count_passing(result)} {TEST}, in {region(result, passing(result))}."]
         return [Answer(question, "", found, details)]
 
-    def figures(self) -> Figures:
+    def figures(self) -> dict[str, Maps | Charts]:
         """By the name of its file, each figure. The report opens on the first maps."""
         if self.result.low.ndim == 1:
             return {"curves": self.curves()}
         return {"heatmap": Maps(self.score.label, {"": self.score.name})}
+
+    def diagrams(self) -> dict[str, Diagram]:
+        """By the name of its file, each graph. The report shows the first."""
+        return {}
 
     def tables(self) -> dict[str, tuple[pd.DataFrame, Format]]:
         """By the name of its file, each table."""

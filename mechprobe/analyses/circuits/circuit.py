@@ -142,10 +142,10 @@ class Circuit(Pairing):
         # At worst, the edges of the largest circuit are tested.
         tested = self.test_edges * max((n for n in sizes if n <= MOST_TESTED), default=0)
         passes = len(sizes) * (1 + RANDOM_DRAWS) + tested
-        tokens = plan.recorded_tokens(plan.usable) + passes * plan.masked_tokens(scored)
+        tokens: float = plan.recorded_tokens(plan.usable) + passes * plan.masked_tokens(scored)
         if finding := [pair for half in halves for pair in half]:
-            passes = search_passes(self.method, len(sizes), len(finding))
-            tokens += passes * plan.masked_tokens(finding) + 2 * plan.recorded_tokens(finding)
+            searching = search_passes(self.method, len(sizes), len(finding))
+            tokens += searching * plan.masked_tokens(finding) + 2 * plan.recorded_tokens(finding)
         widest, budget = max(plan.usable, key=plan.windows.__getitem__), DEFAULT_MEMORY_GB * 1e9
         one = plan.running_bytes([widest])
         running = min(one * CPU_TOKENS // plan.windows[widest], (1 - KEPT) * budget)
@@ -189,7 +189,7 @@ class Circuit(Pairing):
         elif self.test_edges and size:
             by_edge |= held.effects(circuits[lead], metric[:, lead])
         if search:
-            by_edge["halves"] = sum(kept.to(torch.int8) for kept in search.on_halves(size))
+            by_edge["halves"] = torch.stack(search.on_halves(size)).sum(0, dtype=torch.int8)
 
         about: dict[str, Any] = {
             "method": self.method if search else "given",
@@ -217,8 +217,8 @@ class Circuit(Pairing):
             warnings=[*plan.paired.warnings, *held.warnings()],
             **about,
         ).assign_coords(edge=graph.names())
+        result = result.assign({name: ("edge", own.numpy()) for name, own in by_edge.items()})
         result = result.assign(
-            **{name: ("edge", column.numpy()) for name, column in by_edge.items()},
             kept=(("size", "edge"), torch.stack(circuits).numpy()),
             circuit_metric=(("pair", "size"), metric.numpy()),
             clean_metric=("pair", held.clean.numpy()),

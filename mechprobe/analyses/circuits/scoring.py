@@ -51,7 +51,7 @@ class HeldOut:
         )
         found = torch.stack([*shares, kl]).unflatten(2, (-1, each))
         own, random_means = found[..., 0], found[..., 1:].mean(-1)
-        values = {}
+        values: dict[str, Tensor] = {}
         for measure, column in zip((*BY_SIZE[1:], *RANDOM), (*own[1:], *random_means), strict=True):
             values |= self._with_interval(measure.name, column)
         return metric[:, ::each], own[0], values

@@ -98,7 +98,7 @@ class Search:
 
         def work(recording: Recording) -> None:
             for mask, own in [(mask, gradient(recording, mask)) for mask in masks]:
-                mask.logits.grad += own
+                mask.gradient += own
 
         for step in range(steps):
             for mask in masks:
@@ -131,12 +131,12 @@ def attribute(runner: Runner, pairs: Sequence[int], steps: int, advance: Advance
 
     @torch.enable_grad()
     def work(recording: Recording) -> None:
-        mask, clean = torch.ones(len(total), requires_grad=True), None
+        mask, clean, gradients = torch.ones(len(total), requires_grad=True), None, []
         for step in range(steps, 0, -1):
             final, changes = recording.run(mask, step / steps, clean)
             clean = changes if clean is None else clean
-            recording.scores(final).sum().backward(inputs=[mask])
-        total.add_(mask.grad / steps)
+            gradients.append(torch.autograd.grad(recording.scores(final).sum(), mask)[0])
+        total.add_(torch.stack(gradients).mean(0))
         advance(len(recording.pairs))
 
     runner.each(pairs, work)
@@ -166,7 +166,7 @@ class _LearnedMask:
 
     def begin(self, done: float) -> None:
         """Draw a step's weights, with the threshold at which they add up to its size."""
-        self.logits.grad = torch.zeros_like(self.logits)
+        self.gradient = self.logits.grad = torch.zeros_like(self.logits)
         count = len(self._candidates)
         wanted = self.size * max(1, count / 2 / self.size) ** max(0, 1 - done / _FALLING)
         noise = self._random.logistic(size=count)

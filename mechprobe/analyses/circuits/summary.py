@@ -13,7 +13,7 @@ from mechprobe.analyses.circuits.stored import chosen_size, edge_table, nodes_of
 from mechprobe.results.cells import Cell, ranked
 from mechprobe.results.schema import SIGNIFICANCE_LEVEL
 from mechprobe.storage.formats import EDGES, Format
-from mechprobe.summaries.figures import PALETTE, Chart, Charts, Figures, Series, series_of
+from mechprobe.summaries.figures import PALETTE, Chart, Charts, Diagram, Maps, Series, series_of
 from mechprobe.summaries.phrases import estimate, interval
 from mechprobe.summaries.summary import NOT_SHOWN, NOT_TESTED, UNCLEAR, YES, Answer, Summary
 from mechprobe.text import joined, plural
@@ -37,7 +37,7 @@ class CircuitSummary(Summary):
     def ask(self) -> list[Answer]:
         return [self._faithful(), self._tested(), self._only()]
 
-    def figures(self) -> Figures:
+    def figures(self) -> dict[str, Maps | Charts]:
         result, panels = self.result, []
         for own, random in zip(BY_SIZE, RANDOM, strict=True):
             series = [
@@ -54,7 +54,10 @@ class CircuitSummary(Summary):
                 )
             )
         note = f"On {self._pairs}. Bands and bars are 95% intervals, each for its own size."
-        return {"circuit": diagram(result, self.size), "sizes": Charts("By size", note, panels)}
+        return {"sizes": Charts("By size", note, panels)}
+
+    def diagrams(self) -> dict[str, Diagram]:
+        return {"circuit": diagram(self.result, self.size)}
 
     def tables(self) -> dict[str, tuple[pd.DataFrame, Format]]:
         return super().tables() | {"edges": (self.edges, EDGES)}
