@@ -107,7 +107,9 @@ class MaskedModel:
             # No receiver reads the model's own stream, so it can stand for the MLP's input.
             return receive(name).view_as(x).to(x) if point.startswith("hook_resid") else None
 
-        hooks: list[tuple[str, Any]] = [(f"blocks.{n}.{point}", partial(at, n, point)) for n, point in self._points]
+        hooks: list[tuple[str, Any]] = [
+            (f"blocks.{n}.{point}", partial(at, n, point)) for n, point in self._points
+        ]
         hooks += [
             (name, lambda x, hook, part=name[-1]: heads[part].to(x))
             for name in self.needed[len(self.points) :]

@@ -100,8 +100,8 @@ class Plan:
         notes, count = list(self.paired.notes), len(self.runs)
         if self.unequal:
             notes.append(
-                f"In {len(self.unequal):,} of {count:,} pairs the prompts have different numbers of "
-                "tokens. The stretches that differ were lined up at their ends."
+                f"In {len(self.unequal):,} of {count:,} pairs the prompts have different numbers "
+                "of tokens. The stretches that differ were lined up at their ends."
             )
         if left := count - len(self.usable):
             notes.append(

@@ -22,12 +22,15 @@ GRADIENT_STEPS = {"learned": 5, "eap-ig": 5, "eap": 1}
 _STEPS, _PAIRS_PER_STEP, _ROUNDS = 120, 8, 10
 # A pass with its gradient takes about this many without.
 _WITH_GRADIENT = 2.2
-_RATE, _TEMPERATURE = 0.25, 0.5
+_RATE = 0.25
 _KL_WEIGHT = 0.3
 # A mask is learned on the edges of the largest attribution: this many, or thrice its size.
 _CANDIDATES = 3000
 # The part of the steps over which a mask's size falls from half the candidates to its own.
 _FALLING = 0.6
+# From this part of the steps on, each weight is 0 or 1, and the noise and the rate die away. A soft
+# mask would keep its strongest edges at a fraction, and its circuit would then lose them.
+_HARD_FROM = 0.4
 
 Kept = Bool[Tensor, " edge"]
 Advance = Callable[[float], None]
@@ -154,7 +157,7 @@ def as_kept(edges: ArrayLike, graph_size: int) -> Kept:
 
 
 class _LearnedMask:
-    """A soft choice of the `size` best candidates, under logistic noise."""
+    """A choice of the `size` best candidates, under logistic noise."""
 
     def __init__(self, scores: Mask, size: int, random: np.random.Generator) -> None:
         self.size, self._graph_size = size, len(scores)
@@ -165,22 +168,28 @@ class _LearnedMask:
         self._random = random
 
     def begin(self, done: float) -> None:
-        """Draw a step's weights, with the threshold at which they add up to its size."""
+        """Draw a step's weights, which add up to the size that it has fallen to."""
         self.gradient = self.logits.grad = torch.zeros_like(self.logits)
-        count = len(self._candidates)
+        count, hard = len(self._candidates), done >= _HARD_FROM
         wanted = self.size * max(1, count / 2 / self.size) ** max(0, 1 - done / _FALLING)
-        noise = self._random.logistic(size=count)
-        noisy, reach = (self.logits.detach().numpy() + noise) / _TEMPERATURE, math.log(count) + 1
+        self.optimiser.param_groups[0]["lr"] = _RATE * min(1, (1 - done) / 0.3)
+        noise = self._random.logistic(size=count) * min(1, (1 - done) / 0.4)
+        noisy, reach = (
+            (self.logits.detach().numpy() + noise) * (1 if hard else 2),
+            math.log(count) + 1,
+        )
         ends = noisy.min() - reach, noisy.max() + reach
-        threshold = brentq(lambda at: expit(noisy - at).sum() - wanted, *ends)
-        self._weights = torch.from_numpy(expit(noisy - threshold)).float()
+        soft = expit(noisy - brentq(lambda at: expit(noisy - at).sum() - wanted, *ends))
+        weights = noisy >= np.sort(noisy)[-round(wanted)] if hard else soft
+        self._weights, self._slopes = (
+            torch.from_numpy(x).float() for x in (weights, soft * (1 - soft))
+        )
 
     def weights(self) -> Mask:
-        """Every edge's weight. The gradient allows for the threshold, which keeps their sum."""
-        weights = self._weights
-        slopes, moves = weights * (1 - weights) / _TEMPERATURE, self.logits - self.logits.detach()
-        weights = weights + slopes * (moves - slopes @ moves / slopes.sum().clamp(min=1e-20))
-        return torch.zeros(self._graph_size).index_put([self._candidates], weights)
+        """Every edge's weight. The gradient is the soft choice's, whose sum is held fixed."""
+        slopes, moves = self._slopes, self.logits - self.logits.detach()
+        moved = slopes * (moves - slopes @ moves / slopes.sum().clamp(min=1e-20))
+        return torch.zeros(self._graph_size).index_put([self._candidates], self._weights + moved)
 
     def kept(self) -> Kept:
         """The circuit, with no noise."""

@@ -7,16 +7,17 @@ from typing import Any, cast
 import torch
 import xarray as xr
 
-from mechprobe.analyses.analysis import Analysis, Cost, result_bytes
+from mechprobe.analyses.analysis import Cost, result_bytes
 from mechprobe.analyses.attention import with_patterns
 from mechprobe.analyses.patching.alignment import Alignment, Together
 from mechprobe.analyses.patching.attribution import Screened, screen, screening_tokens
+from mechprobe.analyses.patching.pairing import Pairing
 from mechprobe.analyses.patching.pairs import MODES, Pair, as_pairs, pair_axis, pair_up
 from mechprobe.analyses.patching.patcher import BATCH, RECORDING, Patcher
 from mechprobe.analyses.patching.shares import distinguishes, pointwise_shares
-from mechprobe.analyses.scoring import MetricLike, change_in, check_metric
+from mechprobe.analyses.scoring import MetricLike, change_in
 from mechprobe.analyses.study import Edits, Setup, Study
-from mechprobe.arguments import as_indices, choose
+from mechprobe.arguments import choose
 from mechprobe.engine.runtime import DEFAULT_MEMORY_GB
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.positions import PositionsLike, as_positions, each_position
@@ -116,37 +117,21 @@ def patch(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Patch(Analysis):
+class Patch(Pairing):
     """`patch` as a value, with that function's options."""
 
-    pairs: tuple[Pair, ...] | None = None
     method: str = "exact"
-    metric: MetricLike = None
     mode: str = "denoising"
     together: Together = False
-    max_pairs: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         choose("method", self.method, METHODS)
         choose("mode", self.mode, MODES)
-        check_metric(self.metric)
         if isinstance(self.together, Mapping):
             self._take_sets(self.together)
         else:
             vars(self).update(together=bool(self.together))
-        if self.max_pairs is not None:
-            (most,) = as_indices("max_pairs", [self.max_pairs])
-            vars(self).update(max_pairs=most)
-            if most < 1:
-                raise MechprobeError(f"max_pairs can't be {most}. Give 1 or more.")
-        if self.pairs is not None:
-            vars(self).update(pairs=as_pairs(self.pairs))
-            if self.drop_unmatched:
-                raise MechprobeError(
-                    "Leaving out unmatched examples would change the numbers that pairs go by. "
-                    "Leave them out of the task first, or let the pairs be made from its groups."
-                )
 
     def _take_sets(self, given: Mapping[str, PositionsLike]) -> None:
         sets = {str(name): as_positions(positions) for name, positions in given.items()}
