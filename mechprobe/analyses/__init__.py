@@ -7,6 +7,7 @@ ANALYSES = {
     "transfer_by_layer": "TransferByLayer",
     "transfer_by_task": "TransferByTask",
     "patch": "Patch",
+    "knockout": "KnockoutMap",
     "circuit": "Circuit",
     "lens": "Lens",
     "accuracy": "Accuracy",

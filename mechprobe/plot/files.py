@@ -5,7 +5,7 @@ from functools import partial
 
 from matplotlib.figure import Figure
 
-from mechprobe.plot.charts import draw_charts
+from mechprobe.plot.charts import draw_own_charts
 from mechprobe.plot.diagrams import draw_diagram
 from mechprobe.plot.maps import draw_maps
 from mechprobe.summaries.figures import Maps
@@ -18,6 +18,6 @@ def figure_files(summary: Summary) -> dict[str, Callable[[], Figure]]:
     return {f"{n}.png": partial(draw_diagram, data, summary.headings()) for n, data in diagrams} | {
         f"{name}.png": partial(draw_maps, summary, data)
         if isinstance(data, Maps)
-        else partial(draw_charts, data, summary.headings(data.protocol))
+        else partial(draw_own_charts, summary, data)
         for name, data in summary.figures().items()
     }

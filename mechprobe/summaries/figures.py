@@ -10,12 +10,14 @@ import xarray as xr
 from jaxtyping import Float
 
 from mechprobe.locations.sites import site_title
-from mechprobe.results.cells import position_groups
+from mechprobe.results.cells import position_groups, ranked
 from mechprobe.results.reading import axis_title, cell_axes, is_difference, score_of
 from mechprobe.text import visible
 
 # Okabe and Ito's colours, which stay apart under colour blindness.
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#777777")
+
+_MOST_NEURONS = 15
 
 Values = Float[np.ndarray, " point"]
 
@@ -195,6 +197,23 @@ def score_charts(result: xr.Dataset, label: str) -> list[Chart]:
     ]
 
 
+def strongest_neurons(result: xr.Dataset, label: str) -> dict[str, Charts]:
+    """A map has no room for the neurons' numbers, so a chart names those that stand out."""
+    if not {"layer", "neuron"} <= set(cell_axes(result)):
+        return {}
+    cells = ranked(result, _MOST_NEURONS)
+    names = [f"{cell.where['layer']}.{cell.where['neuron']}" for cell in cells]
+    if result.sizes.get("position", 1) > 1:
+        tokens = (result.token.sel(position=cell.where["position"]).item() for cell in cells)
+        names = [f"{n} at {visible(t).strip()}" for n, t in zip(names, tokens, strict=True)]
+    numbers = np.array([(cell.value, cell.low, cell.high) for cell in cells]).T
+    series = Series(score_of(result).title, PALETTE[0], np.arange(len(cells)), *numbers)
+    title = f"The {len(cells)} strongest of {result.low.size:,}"
+    chart = Chart(title, "Layer and neuron", label, [series], names=names)
+    note = "Those that pass come first. Bars are 95% intervals. The largest of many reads large."
+    return {"neurons": Charts("The strongest neurons", note, [chart])}
+
+
 def _position_curves(result: xr.Dataset) -> dict[str, list[int]]:
     """The groups of the sweep's table, by their names in a legend, less cue and chat markup."""
     groups = position_groups(result)
@@ -203,5 +222,8 @@ def _position_curves(result: xr.Dataset) -> dict[str, list[int]]:
     elif set(groups) - {"cue", "template"}:
         groups = {name: at for name, at in groups.items() if name not in ("cue", "template")}
     roles = ("entity", "other", "cue", "template")
+    for role in set(roles) & set(groups):  # The last token has a curve of its own.
+        groups[role] = [at for at in groups[role] if [at] != groups.get("last")]
+    groups = {name: at for name, at in groups.items() if at}
     names = {"last": "last token"} | {role: f"{role} tokens (mean)" for role in roles}
     return {names.get(name, visible(name)): at for name, at in groups.items()}

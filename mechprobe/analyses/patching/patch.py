@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -11,16 +12,29 @@ from mechprobe.analyses.analysis import Cost, result_bytes
 from mechprobe.analyses.attention import with_patterns
 from mechprobe.analyses.patching.alignment import Alignment, Together
 from mechprobe.analyses.patching.attribution import Screened, screen, screening_tokens
+from mechprobe.analyses.patching.noise import DRAWS, with_noise
 from mechprobe.analyses.patching.pairing import Pairing
 from mechprobe.analyses.patching.pairs import MODES, Pair, as_pairs, pair_axis, pair_up
 from mechprobe.analyses.patching.patcher import BATCH, RECORDING, Patcher
 from mechprobe.analyses.patching.shares import distinguishes, pointwise_shares
+from mechprobe.analyses.patching.sources import SOURCE_SITES, SourceAlignment
+from mechprobe.analyses.patching.twins import where_twins_differ
 from mechprobe.analyses.scoring import MetricLike, change_in
-from mechprobe.analyses.study import Edits, Setup, Study
-from mechprobe.arguments import choose
+from mechprobe.analyses.study import Edits, Setup, Study, Twins
+from mechprobe.arguments import as_indices, choose
 from mechprobe.engine.runtime import DEFAULT_MEMORY_GB
 from mechprobe.errors import MechprobeError
-from mechprobe.locations.positions import PositionsLike, as_positions, each_position
+from mechprobe.locations.positions import (
+    TWINS_DIFFER,
+    Positions,
+    PositionsLike,
+    as_positions,
+    each_position,
+    format_positions,
+    spans_in,
+)
+from mechprobe.locations.sites import site_axis
+from mechprobe.locations.windows import as_window
 from mechprobe.models.loading.load import ModelSource
 from mechprobe.stats.intervals import interval
 from mechprobe.tasks.task import Task
@@ -45,6 +59,10 @@ def patch(
     metric: MetricLike = None,
     mode: str = "denoising",
     together: bool | Mapping[str, PositionsLike] = False,
+    sources: PositionsLike = None,
+    window: int = 1,
+    noise: PositionsLike = None,
+    draws: int = DRAWS,
     max_pairs: int | None = None,
     edits: Edits = (),
     template: str | None = None,
@@ -67,7 +85,8 @@ def patch(
         sites: As in `capture`, like `layers`, `edits`, `template`, `drop_unmatched` and
             `batch_size`. A patch comes after the edits.
         positions: As in `capture`, but all of a span's tokens are patched. A pair whose spans
-            differ in length is left out of that position.
+            differ in length is left out of that position. The default adds `twins_differ`, the
+            place where they do, which is patched whatever its lengths.
         pairs: A list of `(donor, recipient)`, as example numbers. By default, examples of one
             group with different answers are paired, in both directions.
         method: `exact`, or `screened`: estimate every cell by gradient, and measure exactly those
@@ -82,8 +101,15 @@ def patch(
         together: Patch all the positions at once, as one. With `"all"`, that is every token.
             Or, in place of `positions`, several such sets by name:
             `{"names": ["first", "second"], "last": "last"}`.
+        sources: Spans, `"question"`, `"last"` or tokens' numbers. At each, the head sees the
+            donor's keys and values at that source alone. It adds the dimension `source`. The site
+            is `head_out`, or `attn_out` for all of a layer's heads at once.
+        window: Patch this many layers at once, centred on each of `layers`.
+        noise: A span, or any positions. In place of pairs, each prompt is the donor for itself
+            with noise on those tokens' embeddings, of 3 times their standard deviation.
+        draws: A score is the mean over this many draws of the noise.
         max_pairs: Take at most this many pairs, spread over the groups.
-        seed: Fixes any sample of pairs or cells, and the whole-map test.
+        seed: Fixes any sample of pairs or cells, the noise, and the whole-map test.
         memory_gb: The memory for recorded activations and for batches.
         progress: Show progress on standard error.
 
@@ -94,7 +120,7 @@ def patch(
 
     Raises:
         MechprobeError: An example has no answer, or a pair's answers are equal, or one starts the
-            other.
+            other; or a source comes after the positions.
 
     Example:
         mp.patch(model, task, "attn_out", positions="last", max_pairs=12).share
@@ -110,6 +136,10 @@ def patch(
         metric=metric,
         mode=mode,
         together=cast(Together, together),
+        sources=sources,
+        window=window,
+        noise=noise,
+        draws=draws,
         max_pairs=max_pairs,
         seed=seed,
     )
@@ -123,15 +153,43 @@ class Patch(Pairing):
     method: str = "exact"
     mode: str = "denoising"
     together: Together = False
+    sources: Any = None
+    window: int = 1
+    noise: Any = None
+    draws: int = DRAWS
 
     def __post_init__(self) -> None:
         super().__post_init__()
         choose("method", self.method, METHODS)
         choose("mode", self.mode, MODES)
+        self._take_routes()
         if isinstance(self.together, Mapping):
             self._take_sets(self.together)
         else:
             vars(self).update(together=bool(self.together))
+
+    def _take_routes(self) -> None:
+        (draws,) = as_indices("draws", [self.draws])
+        sources, noise = as_positions(self.sources, "sources"), as_positions(self.noise, "noise")
+        sites = self.sites or (SOURCE_SITES[:1] if sources else None)
+        window = as_window(self.window)
+        vars(self).update(sites=sites, sources=sources, window=window, noise=noise, draws=draws)
+        if draws < 1:
+            raise MechprobeError(f"draws can't be {draws}. Give 1 or more.")
+        if draws != DRAWS and not noise:
+            raise MechprobeError("draws counts the draws of the noise. Give noise too.")
+        if noise and self.pairs is not None:
+            raise MechprobeError("With noise, each prompt is paired with itself. Leave pairs out.")
+        if sources and (len(sites) > 1 or sites[0] not in SOURCE_SITES or window > 1):
+            raise MechprobeError(
+                "sources are what one layer's attention reads. Choose head_out or attn_out as the "
+                "site, with no window."
+            )
+        if window > 1 and sites and (part := site_axis(sites[0])):
+            raise MechprobeError(
+                f"A {part} is in one layer, so {sites[0]} takes no window. "
+                "Choose attn_out or mlp_out."
+            )
 
     def _take_sets(self, given: Mapping[str, PositionsLike]) -> None:
         sets = {str(name): as_positions(positions) for name, positions in given.items()}
@@ -142,17 +200,37 @@ class Patch(Pairing):
             raise MechprobeError("The sets of together name the positions. Leave positions out.")
         vars(self).update(together=sets, positions=every)
 
+    def positions_used(self) -> list[Positions]:
+        return [self.positions, self.sources, self.noise]
+
+    @property
+    def twins(self) -> Twins | None:
+        usual = not (self.positions or self.together or self.sources)
+        if self.noise or not (usual or TWINS_DIFFER in spans_in(self.positions)):
+            return None
+        return partial(where_twins_differ, self.pairs, self.seed)
+
+    @property
+    def screens(self) -> bool:
+        """Under noise or in a window, every cell changes too much for a gradient to estimate."""
+        return self.method == "screened" and self.window == 1 and not self.noise
+
     def align(self, setup: Setup) -> Alignment:
         """The pairs and their tokens."""
-        pairs = pair_up(setup, self.metric, self.pairs, self.max_pairs, self.mode, self.seed)
-        return Alignment(pairs, self.together)
+        metric, seed, noised = self.metric, self.seed, bool(self.noise)
+        pairs = pair_up(setup, metric, self.pairs, self.max_pairs, self.mode, seed, noised)
+        if noised:
+            pairs = with_noise(pairs, metric, self.noise, self.draws, seed)
+        if self.sources:
+            return SourceAlignment(pairs, self.together, self.sources)
+        return Alignment(pairs, self.together, self.window)
 
     def check(self, setup: Setup) -> None:
         self.align(setup)
 
     def cost(self, setup: Setup) -> Cost:
         aligned, everything = self.align(setup), slice(None)
-        exact = self.method == "exact"
+        exact = not self.screens
         tokens = (
             aligned.total_tokens(torch.arange(aligned.size)) if exact else screening_tokens(aligned)
         )
@@ -173,7 +251,7 @@ class Patch(Pairing):
     def measure(self, study: Study) -> tuple[Patcher, Screened]:
         """A patcher with every cell's scores."""
         patcher = Patcher(self.align(study))
-        if self.method == "screened":
+        if self.screens:
             return patcher, screen(patcher, self.seed)
         patcher.measure(torch.arange(patcher.aligned.size))
         return patcher, Screened(torch.ones(patcher.aligned.size, dtype=torch.bool))
@@ -186,7 +264,8 @@ class Patch(Pairing):
         )
         values = dict(zip(("share", "share_low", "share_high"), shares, strict=True))
         values["measured"] = screened.measured
-        about: dict[str, Any] = patcher.study.at_positions(aligned.located) | {
+        edited = patcher.study.under(study.edits)  # Noise is no edit of the user's.
+        about: dict[str, Any] = edited.at_positions(aligned.located) | {
             "prompt": "".join(patcher.study.prompts.pieces[pairs.recipients[0]]),
             "warnings": pairs.warnings,
             "method": self.method,
@@ -195,6 +274,8 @@ class Patch(Pairing):
             "distinguishes": int(distinguishes(patcher.total, pairs)),
             "notes": aligned.notes(),
         }
+        about |= {"window": self.window} if self.window > 1 else {}
+        about |= {"noise": format_positions(self.noise), "draws": self.draws} if self.noise else {}
         if self.method == "screened":
             about["notes"].append(screened.note())
             about |= {"screening_error": screened.error, "screening_sample": screened.sample}
@@ -208,7 +289,8 @@ class Patch(Pairing):
             values={name: column.reshape(aligned.shape) for name, column in values.items()},
             **about,
         )
+        axis, _, left_out = aligned.left_out()
         return result.assign(
             total=("pair", patcher.total.double().numpy()),
-            pairs_left_out=("position", (~aligned.equal_width).sum(0).numpy()),
+            pairs_left_out=(axis, left_out.numpy()),
         )

@@ -1,5 +1,6 @@
 """The patcher: some pairs through the model, as many at a time as fit in memory."""
 
+import copy
 from collections.abc import Callable
 from typing import NamedTuple, cast
 
@@ -12,13 +13,13 @@ from mechprobe.analyses.patching.recording import Recording, Text, in_slices
 from mechprobe.analyses.patching.reruns import Reruns
 from mechprobe.analyses.patching.swaps import Write, overwrite
 from mechprobe.analyses.study import Study
-from mechprobe.engine.memory import allocate
+from mechprobe.engine.memory import allocate, working_bytes
 from mechprobe.engine.metrics import Rows
 from mechprobe.engine.unembedding import Unembedding
 from mechprobe.errors import MechprobeError, within_memory
 from mechprobe.progress import progress_bar
 
-# Of `memory_gb`: for the recording, for a batch, and for the scores.
+# For the recording and for a batch: of a GPU's free memory, or else of `memory_gb`, as for scores.
 RECORDING, BATCH, SCORES = 0.4, 0.3, 0.1
 _SWAPS_AT_ONCE = 2**16
 
@@ -41,7 +42,7 @@ class Patcher:
     def __init__(self, aligned: Alignment, write: Write = overwrite) -> None:
         study = cast(Study, aligned.setup)
         self.study, self.aligned, self.metric, self.write = study, aligned, aligned.metric, write
-        self._memory = study.runtime.memory_gb * 1e9
+        self._memory = working_bytes(study.model, study.runtime.memory_gb * 1e9)
         self.scores = self.blank()
         self.total = torch.zeros(len(aligned.pairs))
         self._unembedding = Unembedding(study.executor)
@@ -51,6 +52,14 @@ class Patcher:
         """Room for a number per pair and cell."""
         shape = len(self.aligned.pairs), self.aligned.size
         return allocate(shape, torch.float32, SCORES * self.study.runtime.memory_gb)
+
+    def writing(self, write: Write) -> "Patcher":
+        """One with another write and no scores yet, which starts from the same recording."""
+        other = copy.copy(self)
+        other.write, other.scores = write, self.blank()
+        if self._latest and self._latest.pairs != slice(0, len(self.total)):
+            self._latest = other._latest = None  # Only one part at a time fits in memory.
+        return other
 
     def measure(self, cells: Numbers, description: str = "Patching") -> None:
         """Patch each of these cells in each pair."""
@@ -127,8 +136,9 @@ class Patcher:
         """Call `work` on a few pairs at a time, with their runs."""
         aligned, everything = self.aligned, slice(0, len(self.total))
         room = max(2, int(RECORDING * self._memory / aligned.text_bytes))
-        widest = aligned.widths.sum(2).max()
-        at_once = max(1, _SWAPS_AT_ONCE // (len(cells) * int(widest)))
+        widest = aligned.widths.sum(2).max().clamp(min=1) * aligned.window
+        few = self.study.model.device.type == "cpu" and not self.study.runtime.batch_size
+        at_once = max(1, _SWAPS_AT_ONCE * (1 if few else 32) // (len(cells) * int(widest)))
         if not (self._latest and self._latest.pairs == everything):
             tokens += aligned.recorded_tokens(everything)
 
@@ -160,7 +170,7 @@ class Patcher:
         metric, runs = self.metric, torch.arange(len(aligned.lengths))[aligned.runs(pairs)]
         window, memory = int(aligned.windows[runs].max()), RECORDING * self._memory
         recording = Recording(
-            study.executor, texts, study.sites, study.layers, window, memory, advance
+            study.executor, texts, study.sites, aligned.layers, window, memory, advance
         )
         numbers = {text: number for number, text in enumerate(texts)}
         donors, recipients = (
@@ -173,6 +183,7 @@ class Patcher:
             scores[runs] = metric(self._unembedding, final[side], recording.batch(side, 1), runs)
         total = metric.change(before[runs], (after - before)[runs], runs)
         self.total[pairs] = self._finite(torch.arange(pairs.start, pairs.stop), total)
+        donors[runs] = aligned.donated(recording, runs, donors[runs], recipients[runs], advance)
         self._latest = _Recorded(pairs, recording, donors, recipients, before)
         return self._latest
 
