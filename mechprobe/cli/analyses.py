@@ -17,6 +17,7 @@ from mechprobe.errors import MechprobeError
 from mechprobe.locations.positions import LAST
 from mechprobe.locations.spans import QUESTION
 from mechprobe.probes.protocols import check_protocol
+from mechprobe.stats.operating_point import DEFAULT_FPR
 
 if TYPE_CHECKING:
     from mechprobe.sweeps.outcome import Sweep
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 # Flags of probe that reach the analysis in another form, or not at all.
 _OWN = ("only_controls", "false_answer", "patch_method", "test", "erase", "keep_activations")
 _WITHOUT_MODEL = {"tasks", "out", "protocol", "seed", "controls", "only_controls", "memory_gb"}
+_WITHOUT_MODEL |= {"fpr", "positive"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,8 +39,10 @@ class Probe(Command):
     where: OmitArgPrefixes[Where] = Where()
     # Any of calibrated, paper and paper-code. One capture serves them all.
     protocol: tuple[str, ...] = ("calibrated",)
-    controls: bool = False  # Add shuffled labels, random weights, a bag of tokens, prompt length.
-    # Add just these: shuffled_labels, random_weights, beyond_tokens, bag_of_tokens, prompt_length.
+    # Add shuffled labels, random weights, a bag of tokens, prompt length and the token itself.
+    controls: bool = False
+    # Add just these: shuffled_labels, random_weights, beyond_tokens, bag_of_tokens, prompt_length,
+    # token_identity.
     only_controls: tuple[str, ...] = ()
     # One for each task. Also map the task with this in place of its true answer. If that reads the
     # same, the map shows which word was named, and not whether it is true.
@@ -54,6 +58,10 @@ class Probe(Command):
     # The tokens to erase at, as in --positions. The default is the question, or the last token
     # where there is none. all takes in the evidence and the answer.
     erase_positions: str | None = None
+    fpr: float = DEFAULT_FPR  # The share of false positives at which recall is measured.
+    # The label whose AUROC and recall are given. Of two, the default is the second in sorted order.
+    # Of more, it is the mean over all.
+    positive: str | None = None
     keep_activations: bool = False  # Save each capture in the output folder.
 
     def read(self) -> "list[mp.ProbeTask]":
@@ -84,7 +92,8 @@ class Probe(Command):
             raise MechprobeError(f"--test needs --protocol {PROTOCOL}.")
         warn_of(tested := [task for source in self.test for task in self.reading.read(source)])
         shared = {f.name: options[f.name] for f in dataclasses.fields(Scope) if f.name in options}
-        return [*analyses, *(mp.Transfer(**shared, seed=self.seed, test=task) for task in tested)]
+        shared |= {"seed": self.seed, "fpr": self.fpr, "positive": self.positive}
+        return [*analyses, *(mp.Transfer(**shared, test=task) for task in tested)]
 
     def run(self) -> int:
         for name in self.protocol:
@@ -97,7 +106,8 @@ class Probe(Command):
             if name not in _WITHOUT_MODEL and (name, value) != ("positions", QUESTION):
                 raise MechprobeError(
                     f"Kept activations are probed as they were captured, so {flag(name)} doesn't "
-                    "apply. They take --protocol, --seed, --controls and --memory-gb."
+                    "apply. They take --protocol, --seed, --controls, --fpr, --positive "
+                    "and --memory-gb."
                 )
 
         from mechprobe.cli.output import print_warnings
@@ -116,7 +126,7 @@ def demo(out: Path = Path("runs/demo")) -> int:
         out: Where to write the results.
     """
     # Random weights would cost a second map, and the bits beyond the tokens a third.
-    cheap = ("bag_of_tokens", "prompt_length")
+    cheap = ("bag_of_tokens", "prompt_length", "token_identity")
     return Probe(tasks=("passwords",), out=out, only_controls=cheap, patch=True, max_pairs=24).run()
 
 

@@ -112,9 +112,58 @@ def test_favouring_the_commonest_label_is_not_transfer():
     probes = fit_probes(as_activations(*simulated(0)))
     x = np.random.default_rng(1).normal(size=(400, 8)) / 10 + np.eye(8)[0] * 0.8
     result = transfer(probes, as_activations(x, (np.arange(400) % 10 > 0).astype(int)))
-    assert result.low > 0
+    assert result.bits < 0
     assert result.outcome == "nothing"
-    assert "A constant guess could get 0.53 bits" in notes(result)
+    assert "best constant guess here, which costs the probes 0.53 bits" in notes(result)
+
+
+def test_a_probe_that_catches_nothing_does_not_transfer():
+    probes = fit_probes(as_activations(*simulated(0, count=400)))
+    y = (np.arange(2000) < 20).astype(int)
+    x = np.random.default_rng(1).normal(size=(2000, 8)) / 10
+    x[:, 0] += 1.5 * y - 2.2  # Well ranked and better than a constant, but all under any threshold.
+    result = transfer(probes, as_activations(x, y)).squeeze()
+    guess = metrics.log_loss(y, np.full(2000, 0.01))
+    own = metrics.log_loss(y, probes.at().predict_proba(x)[:, 1])
+    assert result.bits == pytest.approx((guess - own) / np.log(2), abs=2e-3)
+    assert result.low > 0
+    assert (result.accuracy, result.auroc, result.fixed_recall) == pytest.approx((0.99, 1, 0))
+    assert result.outcome == "miscalibrated"
+
+
+def test_numbers_get_no_bits_for_a_mean_that_moved():
+    x, other = np.random.default_rng(0).normal(size=(2, 400, 4))
+    probes = fit_probes(as_activations(x[:, :3], x[:, 0] + x[:, 3] / 2, numeric=True))
+    other[:, 0] = 3  # The probe predicts the test's mean, and nothing else.
+    result = transfer(probes, as_activations(other[:, :3], 3 + other[:, 3] / 2, numeric=True))
+    assert abs(result.bits) < 0.05
+
+
+@pytest.mark.parametrize("positive", [None, 0])
+def test_the_threshold_that_training_fixed_holds_until_the_data_shifts(positive):
+    probes = fit_probes(as_activations(*simulated(0, [1, 1], count=2000)), fpr=0.05)
+    x, y = simulated(1, [1, 1], [0, 1 if positive is None else -1], count=2000)
+    result = transfer(probes, as_activations(x, y), positive=positive).squeeze()
+    column = 1 if positive is None else positive
+    for layer, (least, most) in enumerate([(0.03, 0.07), (0.2, 0.35)]):
+        one, at = probes.at(layer=layer), result.sel(layer=layer)
+        odds = one.log_odds(x[:, layer])[:, column]
+        flagged = (odds > one.threshold[column]).numpy()
+        assert at.fixed_recall == pytest.approx(flagged[y == column].mean())
+        assert least < at.fixed_fpr.item() == pytest.approx(flagged[y != column].mean())
+        assert at.fixed_fpr < most
+        wrong, caught, _ = metrics.roc_curve(y == column, odds, drop_intermediate=False)
+        assert at.recall == pytest.approx(caught[wrong <= 0.05].max())
+    assert "negatives" not in notes(result)
+
+
+def test_labels_that_were_too_rare_to_fit_are_left_out_of_the_test():
+    (x, y), (other, z) = simulated(0), simulated(1)
+    y[:2] = z[:5] = 7
+    result = transfer(fit_probes(as_activations(x, y)), as_activations(other, z))
+    assert np.flatnonzero(result.pointwise.isnull().squeeze()).tolist() == list(range(5))
+    assert 'Left out 5 examples of 1 label too rare to probe: "7" (5)' in notes(result)
+    assert "Too few negatives in training" in notes(result)
 
 
 @pytest.mark.slow
@@ -212,7 +261,7 @@ def test_another_model_warns_and_another_width_is_refused(llama, task, tmp_path)
 def test_labels_must_be_known(llama, task):
     probes = fit_probes(llama, task, layers=0, positions="last")
     pink = dataclasses.replace(task, labels=["red", "pink", *task.labels[2:]])
-    with pytest.raises(mp.MechprobeError, match=r"example 1: .* label 'pink'.*'red', 'green'"):
+    with pytest.raises(mp.MechprobeError, match=r"example 1: .* label 'pink'.*'green', 'red'"):
         transfer(probes, llama, pink)
     with pytest.raises(mp.MechprobeError, match="one label"):
         transfer(probes, llama, task.select(slice(None, None, 3)))

@@ -136,7 +136,7 @@ def add_controls(result, bag=0.3, beyond=0.4, shuffled=0.0):
         return measures(values, values > 0.2)
 
     maps = {"shuffled_labels": shuffled, "random_weights": 0.25, "beyond_tokens": beyond}
-    baselines = {"bag_of_tokens": bag, "prompt_length": 0.02}
+    baselines = {"bag_of_tokens": bag, "token_identity": 0.02}
     maps = {name: one_cell(bits) for name, bits in maps.items()}
     baselines = {name: measures(np.array(bits), bits > 0.2) for name, bits in baselines.items()}
     result = schema.with_stack(result, "control", result.bits.dims, maps)

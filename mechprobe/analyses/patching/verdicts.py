@@ -28,7 +28,7 @@ from mechprobe.results.schema import (
     with_sentences,
 )
 from mechprobe.stats.groups import encode
-from mechprobe.stats.intervals import group_sums, interval
+from mechprobe.stats.intervals import group_sums, ratio_interval
 from mechprobe.stats.whole_map import whole_map_interval, whole_map_p
 
 # In both directions, these make 30 groups of twins.
@@ -176,7 +176,7 @@ def _patched(patcher: Patcher, write: Write, cells: Numbers) -> Patcher:
 def _shares(patcher: Patcher, cells: Numbers, seed: int) -> tuple[np.ndarray, Mask]:
     """Each cell's share with its interval and p-value, and whether it counts as used."""
     scores, groups = patcher.scores[:, cells], patcher.aligned.pairs.groups
-    share, low, high = interval(pointwise_shares(scores, patcher.total), groups)
+    share, low, high = ratio_interval(scores, patcher.total, groups)
     p_value = whole_map_p(scores, groups, seed, two_sided=True)
     used = (share.abs() >= USED_SHARE) & (p_value <= SIGNIFICANCE_LEVEL)
     return torch.stack([share, low, high, p_value]).numpy(), used.numpy()
@@ -187,6 +187,5 @@ def _together(patcher: Patcher, cells: np.ndarray) -> dict[str, object]:
     if not len(cells):
         return {}
     changes = patcher.measure_together(torch.from_numpy(cells))
-    shares = pointwise_shares(changes[:, None], patcher.total)
-    found = map(float, interval(shares, patcher.aligned.pairs.groups))
+    found = map(float, ratio_interval(changes, patcher.total, patcher.aligned.pairs.groups))
     return dict(zip(("held_only_share", "held_only_low", "held_only_high"), found, strict=True))
