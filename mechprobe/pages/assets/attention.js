@@ -4,10 +4,11 @@ const INK = [194, 65, 12];
 const INK_CSS = `rgb(${INK})`;
 const SHORT_PROMPT = 4;
 let slotCount = 0;
+// React draws later than it is asked to. This is settled once all that was asked for is on the page.
+let slotsDrawn = Promise.resolve();
 
 /**
- * Mount circuitsvis in `node` once, and return a function that sets what it shows. React draws
- * later, so that function's promise is kept only once the page has changed.
+ * Mount circuitsvis in `node` once, and return a function that sets what it shows.
  *
  * `CircuitsVis.render` can neither update nor unmount, so calling it for each cell would leak a
  * chart each time. The bundle hides React too: hence a class component made by hand, and an
@@ -35,7 +36,8 @@ function circuitsvisSlot(node) {
   return (type, props) => {
     element = { ...CircuitsVis.Hello({}), type, props };
     mounted?.updater.enqueueForceUpdate(mounted);
-    return new Promise((done) => waiting.push(done));
+    const own = new Promise((done) => waiting.push(done));
+    slotsDrawn = slotsDrawn.then(() => own);
   };
 }
 
@@ -109,7 +111,7 @@ class AttentionView {
     if (data !== this.shown?.data) this.offerHeads(data.heads);
     this.shown = { ...request, bytes };
     this.head = data.heads.includes(head) ? data.heads.indexOf(head) : null;
-    await this.draw();
+    this.draw();
   }
 
   offerHeads(heads) {
@@ -141,9 +143,9 @@ class AttentionView {
     this.buttons.querySelectorAll("button").forEach((button, index) => {
       button.setAttribute("aria-pressed", index === (this.head ?? -1) + 1);
     });
-    const examples = data.examples.map((_, example) => this.drawExample(example));
+    data.examples.forEach((_, example) => this.drawExample(example));
     this.list.replaceChildren(...this.panels.slice(0, data.examples.length).map(({ node }) => node));
-    return Promise.all([...examples, this.drawPattern()]);
+    this.drawPattern();
   }
 
   panel(example) {
@@ -177,7 +179,7 @@ class AttentionView {
     const details = ` ${where} · full colour is ${fixed(top)}${parked}`;
     caption.replaceChildren(label ? `Label ${label}` : "Prompt", html("span", { class: "quiet" }, details));
     most.replaceChildren("Most on", ...mostAttended(tokens, weights, first));
-    const coloured = setTokens(CircuitsVis.ColoredTokens, {
+    setTokens(CircuitsVis.ColoredTokens, {
       tokens: tokens.slice(0, weights.length).map(asMarkup),
       values: weights.map(roundWeight),
       minValue: -1,
@@ -196,7 +198,6 @@ class AttentionView {
     Object.assign(strip, { width: image.width, height: image.height });
     strip.style.height = `${rows.length * (rows.length > 16 ? 2 : 5)}px`;
     strip.getContext("2d").putImageData(image, 0, 0);
-    return coloured;
   }
 
   drawPattern() {
@@ -217,7 +218,7 @@ class AttentionView {
     this.patternNote.textContent =
       `The mean of these examples; full colour is ${fixed(top)}.` +
       (earlier ? " The rest of each row's weight is on the prompt's other tokens." : "");
-    return this.setPattern(CircuitsVis.AttentionPattern, {
+    this.setPattern(CircuitsVis.AttentionPattern, {
       maxValue: top,
       tokens: data.tokens,
       attention: rows,

@@ -11,7 +11,7 @@ function go(next, record) {
   state = next;
   if (record) history[record](null, "", addressOf(state));
   document.body.ariaBusy = true;
-  const own = (drawing = drawing.then(draw).catch(reportError));
+  const own = (drawing = drawing.then(draw).then(() => slotsDrawn).catch(reportError));
   return own.then(() => own === drawing && (document.body.ariaBusy = false));
 }
 

@@ -29,6 +29,9 @@ function layerAxis(field, layers, title, names = []) {
   return { field, type: "quantitative", scale: { domain, nice: false, zero: false }, axis };
 }
 
+/** A logarithmic axis is marked where there are points, if those are few. */
+const logAxis = (steps) => ({ scale: { type: "log", nice: false, padding: 8 }, axis: steps.length <= 12 ? { values: steps, format: ",~g" } : {} });
+
 /** Lines of text that fit `width` pixels. */
 const wrapped = (text, width) =>
   text.match(new RegExp(`\\S.{0,${Math.floor(width / 6)}}(?=\\s|$)|\\S+`, "gu")) ?? [];
@@ -143,7 +146,7 @@ function curveSpec(chart, beside, width) {
   const legend = { title: null, orient: "bottom", columns: Math.max(Math.floor(width / 180), 2), symbolOpacity: 1, symbolType: "circle" };
   const steps = [...new Set(chart.series.flatMap(({ x }) => x))];
   const stepped = chart.scale === "steps";
-  const x = stepped ? layerAxis("at", steps, chart.x_label, chart.names) : { field: "at", type: "quantitative", title: chart.x_label, scale: { type: chart.scale } };
+  const x = stepped ? layerAxis("at", steps, chart.x_label, chart.names) : { field: "at", type: "quantitative", title: chart.x_label, ...(chart.scale === "log" && logAxis(steps)) };
   const shared = { x, color: { field: "curve", scale: colours, legend }, detail: { field: "line" } };
   const apart = (stepped && hasGaps(steps)) || steps.length === 1 || chart.names.length > 0;
   const tooltip = [{ field: "curve" }, { field: "step", title: chart.x_label }, ...["value", "low", "high"].map((field) => ({ field, format: ".3~r" }))];

@@ -41,7 +41,7 @@ function mapFigures(run, view) {
 }
 
 function chartFigure(chart, { title, panels, shared, headings, note, caveat }, source) {
-  const about = { name: [source, chart.title, chart.y_label, title].filter(Boolean).join(", "), headings, note, caveat };
+  const about = { name: [...new Set([source, chart.title, chart.y_label, title])].filter(Boolean).join(", "), headings, note, caveat };
   if (!chart.series) {
     const rows = () => scatterRows(chart).map(({ x, y }) => ({ [chart.x_label]: x, [chart.y_label]: y }));
     return newFigure({ ...about, spec: (width) => scatterSpec(chart, panels, width), rows });
