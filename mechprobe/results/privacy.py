@@ -11,7 +11,7 @@ import xarray as xr
 from mechprobe.results.reading import unit_of
 from mechprobe.results.schema import NAMED_ROLES
 
-_TEXTS = ("question", "prompt", "template", "command")
+_TEXTS = ("question", "prompt")
 _SENTENCES = ("warnings", "notes")
 # What is said of each example, and is not its text. Any other words of an example are left out.
 _KEPT = re.compile(r"(\w+_)?(label|task|kind|outcome)")
