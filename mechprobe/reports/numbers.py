@@ -15,7 +15,7 @@ from mechprobe.pages.packing import pack
 from mechprobe.plot.layout import ROLE_COLOURS, Map, maps_of, panels_of
 from mechprobe.results.cells import last_index, spoken_order, step_titles
 from mechprobe.results.reading import cell_axes, control_map, controls, scores
-from mechprobe.summaries.figures import Chart, Charts, Maps, Scatter
+from mechprobe.summaries.figures import Chart, Charts, Diagram, Maps, Node, Scatter
 from mechprobe.summaries.phrases import decimals
 from mechprobe.summaries.summary import Summary
 
@@ -52,6 +52,7 @@ def run_numbers(summary: Summary) -> str:
         "opening": start,
         "sources": {name: _source(summary, name, own, shown) for name, own in sources.items()},
         "views": list(_views(sources, [f for f in figures.values() if isinstance(f, Maps)], shown)),
+        "diagram": next(map(_diagram, summary.diagrams().values()), None),
         "sections": [
             _section(charts, summary.headings(charts.protocol), summary.small_print())
             for name, charts in figures.items()
@@ -131,6 +132,12 @@ def _map(name: str, own: Map, shown: _Cells, headings: list[str], caveat: str) -
 def _section(charts: Charts, headings: list[str], caveat: str) -> dict[str, Any]:
     panels = list(map(_panel, charts.panels))
     return vars(charts) | {"panels": panels, "headings": headings, "caveat": caveat}
+
+
+def _diagram(data: Diagram) -> dict[str, Any]:
+    links = [vars(link) | {"width": data.width(link)} for link in data.links]
+    shape = {"largest": data.largest, "colours": data.COLOURS, "box": [Node.WIDTH, Node.HEIGHT]}
+    return vars(data) | shape | {"links": links}
 
 
 def _panel(panel: Chart | Scatter) -> dict[str, Any]:
