@@ -8,6 +8,7 @@ ANALYSES = {
     "transfer_by_task": "TransferByTask",
     "patch": "Patch",
     "knockout": "KnockoutMap",
+    "circuit": "Circuit",
     "lens": "Lens",
     "accuracy": "Accuracy",
     "dose_response": "DoseResponse",

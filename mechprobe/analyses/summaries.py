@@ -9,6 +9,7 @@ import xarray as xr
 
 # Importing a summary is what makes it known. None of them imports torch.
 import mechprobe.analyses.behaviour.summary
+import mechprobe.analyses.circuits.summary
 import mechprobe.analyses.comparing.summary
 import mechprobe.analyses.erasure.summary
 import mechprobe.analyses.knockout.summary

@@ -1,7 +1,9 @@
 """`Summary`: what a result says, in sentences, figures and tables."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import ClassVar
 
 import pandas as pd
@@ -25,7 +27,7 @@ from mechprobe.results.reading import (
 from mechprobe.results.schema import SIGNIFICANCE_LEVEL, attribute
 from mechprobe.results.store import cell_table
 from mechprobe.storage.formats import CELLS, Format
-from mechprobe.summaries.figures import Charts, Maps, score_charts, strongest_neurons
+from mechprobe.summaries.figures import Charts, Diagram, Maps, score_charts, strongest_neurons
 from mechprobe.summaries.phrases import TEST, amount, count_passing, estimate, positions_of, region
 from mechprobe.summaries.terms import terms_in
 
@@ -95,9 +97,17 @@ class Summary:
             self.result, self.score.label
         )
 
+    def diagrams(self) -> dict[str, Diagram]:
+        """By the name of its file, each graph. The report shows the first."""
+        return {}
+
     def tables(self) -> dict[str, tuple[pd.DataFrame, Format]]:
         """By the name of its file, each table."""
         return {"cells": (cell_table(self.result), CELLS)}
+
+    def exports(self) -> dict[str, Callable[[Path], None]]:
+        """By its name, what writes each file in another tool's format."""
+        return {}
 
     def curves(self) -> Charts:
         """The score by layer."""
