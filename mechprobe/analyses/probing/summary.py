@@ -36,6 +36,7 @@ _CONTROLS = {
     "shuffled_labels": "shuffled labels",
     "random_weights": "random weights",
     "beyond_tokens": "bits beyond the bag of tokens",
+    "token_identity": "the token that is read",
 }
 # From this many cells that tie, the answer names their region and no winner.
 _REGION = 4
