@@ -45,7 +45,7 @@ def with_noise(pairs: Pairs, metric: MetricLike, at: Positions, draws: int, seed
         f": Gaussian, with {DEVIATIONS} times the standard deviation of the vocabulary's "
         f"embeddings. A score is the mean over {plural(draws, 'draw')} of the noise."
     )
-    changed = {
+    changed: dict[str, Any] = {
         "setup": copies.under([*setup.edits, Noise(at, size, seed)]),
         "metric": _MeanOfDraws(make_metric(metric, setup, scored, own, rivals), draws),
         "notes": [note, *pairs.notes],

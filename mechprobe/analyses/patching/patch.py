@@ -171,7 +171,7 @@ class Patch(Pairing):
     def _take_routes(self) -> None:
         (draws,) = as_indices("draws", [self.draws])
         sources, noise = as_positions(self.sources, "sources"), as_positions(self.noise, "noise")
-        sites = self.sites or (SOURCE_SITES[:1] if sources else None)
+        sites: Any = self.sites or (SOURCE_SITES[:1] if sources else None)
         window = as_window(self.window)
         vars(self).update(sites=sites, sources=sources, window=window, noise=noise, draws=draws)
         if draws < 1:
