@@ -27,7 +27,7 @@ def demo(out: Path = Path("runs/demo")) -> int:
 class _Demo(Probe):
     def analyses(self, tasks: "Sequence[mp.ProbeTask]") -> "list[mp.Analysis]":
         # Random weights would cost a second map, and the bits beyond the tokens a third.
-        cheap = ("bag_of_tokens", "prompt_length")
+        cheap = ("bag_of_tokens", "prompt_length", "token_identity")
         return [
             mp.Probe("resid_post", controls=cheap, patch=True, max_pairs=_PAIRS),
             mp.Patch("head_out", positions="last", sources="answer:first", max_pairs=_PAIRS),

@@ -1,6 +1,7 @@
 """Figures, drawn from results alone."""
 
 from mechprobe.plot.charts import curves, dose_response, predictions, usage
+from mechprobe.plot.diagrams import circuit
 from mechprobe.plot.maps import heatmap, held_and_used, transfer_matrix
 from mechprobe.plot.patterns import attention
 from mechprobe.plot.projection import pca
@@ -8,6 +9,7 @@ from mechprobe.plot.way import whole_way
 
 __all__ = [
     "attention",
+    "circuit",
     "curves",
     "dose_response",
     "heatmap",

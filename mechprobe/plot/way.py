@@ -17,7 +17,7 @@ from mechprobe.summaries.figures import Chart, Charts, Series, colour
 
 _MOST_NAMED = 6
 _SHARES = ("share", "share_low", "share_high")
-_SHARE = "Share of the whole swap's effect (%)"
+_SHARE = "Share of the effect (%)"
 
 
 def whole_way(probed: xr.Dataset, heads: xr.Dataset) -> Figure:
@@ -43,7 +43,7 @@ def whole_way(probed: xr.Dataset, heads: xr.Dataset) -> Figure:
         raise MechprobeError("whole_way takes a probe of resid_post first. Run it with patch=True.")
     if not isinstance(fetching, PatchSummary) or fetching.used.squeeze().dims != ("layer", "head"):
         raise MechprobeError("whole_way takes a patch of head_out second, at one position.")
-    stream, titles = probed.sel(site=STREAM).sortby("layer"), step_titles(probed, "position")
+    stream, titles = probed.sel(site=STREAM).sortby("layer"), _positions(probed)
     spans = [index for index, role in enumerate(probed.role.values) if role == "span"]
     shown = [index for index in dict.fromkeys([*spans, last_index(probed)]) if index is not None]
 
@@ -70,9 +70,14 @@ def whole_way(probed: xr.Dataset, heads: xr.Dataset) -> Figure:
     return figure
 
 
+def _positions(result: xr.Dataset) -> list[str]:
+    titles, last = step_titles(result, "position"), last_index(result)
+    return ["the last token" if at == last else title for at, title in enumerate(titles)]
+
+
 def _route(heads: xr.Dataset) -> str:
-    source = f" from {step_titles(heads, 'source')[0]}" if "source" in heads.dims else ""
-    return f"Heads bring it{source} to {step_titles(heads, 'position')[0]}"
+    source = f' from "{heads.source.item()}"' if "source" in heads.dims else ""
+    return f"Heads bring it{source} to {_positions(heads)[0]}"
 
 
 def _draw_heads(panel: Axes, summary: PatchSummary) -> None:
