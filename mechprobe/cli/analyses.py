@@ -136,6 +136,8 @@ class Patch(Command):
     # logit_diff, or log_prob where the answer has no rival.
     metric: str | None = None
     mode: Literal["denoising", "noising"] = "denoising"  # noising makes --corrupted the donor.
+    # Swap only a subspace: any of mean, probe, learned and random, and a .npy file of vectors.
+    along: tuple[str, ...] = ()
     together: bool = False  # Patch all positions at once. With --positions all: every token.
     # Spans, question or last. At each, a head sees the donor's keys and values there alone.
     sources: tuple[str, ...] = ()
@@ -146,7 +148,9 @@ class Patch(Command):
 
     def options(self) -> dict[str, Any]:
         pairs = None if self.pairs is None else _pairs(self.pairs)
-        return super().options() | {"pairs": pairs, "metric": read_metric(self.metric)}
+        along = [_direction(name) for name in self.along]
+        read = {"pairs": pairs, "metric": read_metric(self.metric)}
+        return super().options() | read | {"along": along if along[1:] else (along or [None])[0]}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -191,6 +195,20 @@ class Accuracy(Command):
         status = super().show(done)
         print_pooled_scores(done)
         return status
+
+
+def _direction(name: str) -> Any:
+    """A direction's name as it is, and a .npy file as its array."""
+    if not name.endswith(".npy"):
+        return name
+    import numpy as np
+
+    try:
+        return np.load(name)
+    except (OSError, ValueError, EOFError):
+        raise MechprobeError(
+            f"--along: {name} can't be read. Give a vector or an array [k, d], from numpy.save."
+        ) from None
 
 
 def _pairs(text: str) -> list[tuple[int, int]]:

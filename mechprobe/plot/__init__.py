@@ -1,6 +1,6 @@
 """Figures, drawn from results alone."""
 
-from mechprobe.plot.charts import curves, dose_response, predictions, usage
+from mechprobe.plot.charts import curves, directions, dose_response, predictions, usage
 from mechprobe.plot.maps import heatmap, held_and_used, transfer_matrix
 from mechprobe.plot.patterns import attention
 from mechprobe.plot.projection import pca
@@ -8,6 +8,7 @@ from mechprobe.plot.projection import pca
 __all__ = [
     "attention",
     "curves",
+    "directions",
     "dose_response",
     "heatmap",
     "held_and_used",

@@ -91,6 +91,23 @@ def usage(result: xr.Dataset) -> Figure:
     return _named(result, "usage", "The result has no erasure test. Probe again with --erase.")
 
 
+def directions(result: xr.Dataset) -> Figure:
+    """Draw, by layer, the share of each direction that was swapped, beside the whole cell's.
+
+    Returns:
+        A matplotlib figure.
+
+    Raises:
+        MechprobeError: No direction was swapped, or the model doesn't tell the pairs apart.
+
+    Example:
+        found = mp.patch(model, task, "resid_post", [24, 28], "last", along="mean", max_pairs=12)
+        mp.plot.directions(found)
+    """
+    refusal = "The result has no shares of directions. Patch again with --along (along=)."
+    return _named(result, "directions", refusal)
+
+
 def dose_response(curve: xr.Dataset) -> Figure:
     """Draw steering's effect and its damage by strength, beside those of random vectors.
 

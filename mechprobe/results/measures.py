@@ -60,6 +60,15 @@ SHARE = Measure(
     "share", "", "Share of the whole swap's effect", True, least=0.2, percent=True, subtracts=True
 )
 LABEL_SHARE = replace(SHARE, name="label_share", title="Share of the label's own direction")
+# What can be swapped, by the start of the name of its share.
+DIRECTIONS = {
+    "whole": "the whole cell",
+    "mean": "the labels' means",
+    "probe": "the probe's weights",
+    "learned": "a learned subspace",
+    "random": "a random subspace",
+    "given": "the given subspace",
+}
 OUTCOME = Measure(
     "outcome",
     "",

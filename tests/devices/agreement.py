@@ -47,6 +47,12 @@ def _steering(model, task):
     return mp.dose_response(model, task, steer, [1], random=1).pointwise
 
 
+def _directions(model, task):
+    along = ["mean", "probe", "learned", "random", torch.linspace(-1, 1, 32)]
+    result = mp.patch(model, task, "resid_post", [1], ["twins_differ", "last"], along=along)
+    return [result[f"{name}_share"] for name in result.along.split()]
+
+
 ANALYSES = {
     "capture": lambda m, t: mp.capture(m, t, positions=["answer", "question"]).values,
     "edits": _edited,
@@ -70,6 +76,7 @@ ANALYSES = {
     ),
     "knockout": lambda m, t: mp.knockout(m, t, [1], sources="answer", window=2).pointwise,
     "verdicts": lambda m, t: mp.probe(m, t, patch=True, max_pairs=4, **CELLS).patch_logit_diff,
+    "directions": _directions,
     "lens": lambda m, t: mp.lens(m, t, ["resid_post", "mlp_out"]).pointwise,
     "lens by head": lambda m, t: mp.lens(m, t, "head_out").pointwise,
     "lens by neuron": lambda m, t: mp.lens(m, t, "neuron", [1]).pointwise,
@@ -92,6 +99,6 @@ def differences(device, design="llama"):
                 name,
                 share,
                 BITS_TOLERANCE
-                if name.startswith(("probe and controls", "transfer"))
+                if name.startswith(("probe and controls", "transfer", "directions"))
                 else TOLERANCE,
             )

@@ -11,7 +11,18 @@ import xarray as xr
 from mechprobe.analyses.analysis import Analysis, Cost, result_bytes
 from mechprobe.analyses.attention import with_patterns
 from mechprobe.analyses.patching.alignment import Alignment, Together
+from mechprobe.analyses.patching.along import (
+    LEARNED,
+    MEAN,
+    PROBE,
+    as_along,
+    check_along,
+    name_of,
+    with_shares,
+    write_along,
+)
 from mechprobe.analyses.patching.attribution import Screened, screen, screening_tokens
+from mechprobe.analyses.patching.learned import learning_tokens
 from mechprobe.analyses.patching.noise import DRAWS, with_noise
 from mechprobe.analyses.patching.pairs import MODES, Pair, as_pairs, pair_axis, pair_up
 from mechprobe.analyses.patching.patcher import BATCH, RECORDING, Patcher
@@ -35,6 +46,8 @@ from mechprobe.locations.positions import (
 from mechprobe.locations.sites import site_axis
 from mechprobe.locations.windows import as_window
 from mechprobe.models.loading.load import ModelSource
+from mechprobe.progress import stage
+from mechprobe.results.measures import DIRECTIONS
 from mechprobe.stats.intervals import interval
 from mechprobe.tasks.task import Task
 
@@ -58,6 +71,7 @@ def patch(
     metric: MetricLike = None,
     mode: str = "denoising",
     together: bool | Mapping[str, PositionsLike] = False,
+    along: Any = None,
     sources: PositionsLike = None,
     window: int = 1,
     noise: PositionsLike = None,
@@ -100,6 +114,10 @@ def patch(
         together: Patch all the positions at once, as one. With `"all"`, that is every token.
             Or, in place of `positions`, several such sets by name:
             `{"names": ["first", "second"], "last": "last"}`.
+        along: Swap only a subspace: that of the labels' means, `"mean"`; of the probe's weights,
+            `"probe"`; one that is `"learned"` by distributed alignment search; a `"random"` one; or
+            the span of a vector or an array `[k, d]`. None is fitted on a pair's own group. Given a
+            list, the score is the first's, and each has its share, such as `probe_share`.
         sources: Spans, `"question"`, `"last"` or tokens' numbers. At each, the head sees the
             donor's keys and values at that source alone. It adds the dimension `source`. The site
             is `head_out`, or `attn_out` for all of a layer's heads at once.
@@ -115,7 +133,8 @@ def patch(
     Returns:
         A dataset with the metric, `low`, `high`, `p_value`, `share` and `measured` for each
         cell, and `pointwise` and `total` for each pair. `total` is the change when the whole
-        prompt is the donor's, and `share` is the mean score over the mean total.
+        prompt is the donor's, and `share` is the mean score over the mean total. With `along`,
+        `whole_share` is the whole cell's.
 
     Raises:
         MechprobeError: An example has no answer, or a pair's answers are equal, or one starts the
@@ -135,6 +154,7 @@ def patch(
         metric=metric,
         mode=mode,
         together=cast(Together, together),
+        along=along,
         sources=sources,
         window=window,
         noise=noise,
@@ -154,6 +174,7 @@ class Patch(Analysis):
     metric: MetricLike = None
     mode: str = "denoising"
     together: Together = False
+    along: Any = None
     sources: Any = None
     window: int = 1
     noise: Any = None
@@ -166,6 +187,12 @@ class Patch(Analysis):
         choose("mode", self.mode, MODES)
         check_metric(self.metric)
         self._take_routes()
+        vars(self).update(along=as_along(self.along))
+        if self.along and (self.sources or self.noise or self.window > 1):
+            raise MechprobeError(
+                "along swaps a subspace of one cell between two prompts. Leave out sources, window "
+                "and noise."
+            )
         if isinstance(self.together, Mapping):
             self._take_sets(self.together)
         else:
@@ -241,7 +268,9 @@ class Patch(Analysis):
         return Alignment(pairs, self.together, self.window)
 
     def check(self, setup: Setup) -> None:
-        self.align(setup)
+        aligned = self.align(setup)
+        if self.along:
+            check_along(self.along, setup, aligned)
 
     def cost(self, setup: Setup) -> Cost:
         aligned, everything = self.align(setup), slice(None)
@@ -249,6 +278,9 @@ class Patch(Analysis):
         tokens = (
             aligned.total_tokens(torch.arange(aligned.size)) if exact else screening_tokens(aligned)
         )
+        along = self.along or ()
+        tokens += len(along) * tokens + (learning_tokens(aligned) if LEARNED in along else 0)
+        tokens += sum(setup.prompts.lengths) * (MEAN in along or PROBE in along)
         recorded = len(aligned.texts(everything)) * aligned.text_bytes
         usual = min(recorded, max(2 * aligned.text_bytes, RECORDING * DEFAULT_MEMORY_GB * 1e9))
         return Cost(
@@ -257,19 +289,37 @@ class Patch(Analysis):
             disk=result_bytes(aligned.size, len(aligned.pairs)),
         )
 
+    @torch.inference_mode(False)  # Learning takes gradients, whatever mode the caller is in.
     def run(self, study: Study) -> xr.Dataset:
         patcher, screened = self.measure(study)
-        result, aligned = self.mapped(study, patcher, screened), patcher.aligned
+        result = (
+            self._along(study, patcher) if self.along else self.mapped(study, patcher, screened)
+        )
+        aligned = patcher.aligned
         return with_patterns(result, patcher.study, aligned.located, aligned.pairs.recipients)
 
-    @torch.inference_mode(False)  # Screening takes gradients, whatever mode the caller is in.
+    @torch.inference_mode(False)  # So does screening.
     def measure(self, study: Study) -> tuple[Patcher, Screened]:
-        """A patcher with every cell's scores."""
-        patcher = Patcher(self.align(study))
+        """A patcher with every whole cell's scores."""
+        return self._filled(Patcher(self.align(study)))
+
+    def _filled(self, patcher: Patcher) -> tuple[Patcher, Screened]:
         if self.screens:
             return patcher, screen(patcher, self.seed)
         patcher.measure(torch.arange(patcher.aligned.size))
         return patcher, Screened(torch.ones(patcher.aligned.size, dtype=torch.bool))
+
+    def _along(self, study: Study, whole: Patcher) -> xr.Dataset:
+        """The first direction's map, with the shares of all of them and of the whole cell."""
+        patchers, result = {"whole": whole}, None
+        for direction in self.along:
+            with stage(f"Along {DIRECTIONS[name_of(direction)]}"):
+                write = write_along(direction, study, whole, self.seed)
+                patcher, screened = self._filled(whole.writing(write))
+            result = self.mapped(study, patcher, screened) if result is None else result
+            patchers[name_of(direction)] = patcher
+        assert result is not None
+        return with_shares(result, patchers, self.seed)
 
     def mapped(self, study: Study, patcher: Patcher, screened: Screened) -> xr.Dataset:
         """What those scores say of each cell."""

@@ -26,14 +26,15 @@ _SWAPS_AT_ONCE = 2**16
 Advance = Callable[[float], None]
 
 
-class _Recorded(NamedTuple):
-    """Some pairs' recording. By run: its texts in that, and its unpatched metric."""
+class Recorded(NamedTuple):
+    """Some pairs' recording. By run: its texts in that, and the recipient's and donor's metric."""
 
     pairs: slice
     recording: Recording
     donors: Rows
     recipients: Rows
     before: Float[Tensor, " run"]
+    after: Float[Tensor, " run"]
 
 
 class Patcher:
@@ -46,7 +47,7 @@ class Patcher:
         self.scores = self.blank()
         self.total = torch.zeros(len(aligned.pairs))
         self._unembedding = Unembedding(study.executor)
-        self._latest: _Recorded | None = None
+        self._latest: Recorded | None = None
 
     def blank(self) -> Float[Tensor, "pair cell"]:
         """Room for a number per pair and cell."""
@@ -64,27 +65,25 @@ class Patcher:
     def measure(self, cells: Numbers, description: str = "Patching") -> None:
         """Patch each of these cells in each pair."""
 
-        def work(recorded: _Recorded, pairs: Numbers, runs: Numbers, advance: Advance) -> None:
+        def work(recorded: Recorded, pairs: Numbers, runs: Numbers, advance: Advance) -> None:
             tokens, before = self.aligned.tokens(runs, cells).flatten(), recorded.before[runs]
-            reruns = self._reruns(recorded, runs, cells, tokens, advance)
+            reruns = self.reruns(recorded, runs, cells, tokens, advance)
             changes = reruns.exact(before.repeat_interleave(len(cells))).view(len(runs), -1)
             self._keep(pairs, cells, self._finite(pairs, self.metric.change(before, changes, runs)))
 
         if len(cells):
-            self._each_part(description, cells, self.aligned.total_tokens(cells), work)
+            self.each_part(description, cells, self.aligned.total_tokens(cells), work)
 
     def measure_together(self, cells: Numbers) -> Float[Tensor, " pair"]:
         """Patch all these cells at once. It is NaN for a pair that is left out of them all."""
         aligned, changes = self.aligned, torch.zeros(len(self.total))
 
-        def work(recorded: _Recorded, pairs: Numbers, runs: Numbers, advance: Advance) -> None:
+        def work(recorded: Recorded, pairs: Numbers, runs: Numbers, advance: Advance) -> None:
             before = recorded.before[runs]
-            found = self._reruns(recorded, runs, cells, aligned.windows[runs], advance).exact(
-                before
-            )
+            found = self.reruns(recorded, runs, cells, aligned.windows[runs], advance).exact(before)
             changes[pairs] = self._finite(pairs, self.metric.change(before, found, runs))
 
-        self._each_part("Patching cells together", cells, float(aligned.windows.sum()), work)
+        self.each_part("Patching cells together", cells, float(aligned.windows.sum()), work)
         return changes.where(
             aligned.equal_width[:, aligned.unravel(cells)[2].unique()].any(1), torch.nan
         )
@@ -93,19 +92,25 @@ class Patcher:
         """Give every cell its effect to first order, from one gradient for each pair."""
         aligned, cells = self.aligned, torch.arange(self.aligned.size)
 
-        def work(recorded: _Recorded, pairs: Numbers, runs: Numbers, advance: Advance) -> None:
-            reruns = self._reruns(recorded, runs, cells, 3 * aligned.windows[runs], advance)
+        def work(recorded: Recorded, pairs: Numbers, runs: Numbers, advance: Advance) -> None:
+            reruns = self.reruns(recorded, runs, cells, 3 * aligned.windows[runs], advance)
             rows = aligned.swaps(runs, cells, recorded.donors[runs]).row
             effects = torch.zeros(len(runs) * len(cells)).index_add(0, rows, reruns.first_order())
             changes = self.metric.change(recorded.before[runs], effects.view(len(runs), -1), runs)
             self._keep(pairs, cells, changes)
 
-        self._each_part("Screening", cells, 3 * float(aligned.windows.sum()), work)
+        self.each_part("Screening", cells, 3 * float(aligned.windows.sum()), work)
 
-    def _reruns(
-        self, recorded: _Recorded, runs: Numbers, cells: Numbers, work: Tensor, advance: Advance
+    def reruns(
+        self,
+        recorded: Recorded,
+        runs: Numbers,
+        cells: Numbers,
+        work: Tensor,
+        advance: Advance,
+        write: Write | None = None,
     ) -> Reruns:
-        """`work` has an entry per row: one for each run and cell, or one for each run."""
+        """Rows to run. `work` has an entry for each: for each run and cell, or for each run."""
         aligned, each = self.aligned, len(work) // len(runs)
         swaps = aligned.swaps(runs, cells, recorded.donors[runs])
         runs = runs.repeat_interleave(each)
@@ -113,7 +118,7 @@ class Patcher:
             recorded.recording,
             self._unembedding,
             self.metric,
-            self.write,
+            write or self.write,
             runs,
             recorded.recipients[runs],
             (aligned.common - aligned.lengths)[runs],
@@ -126,12 +131,12 @@ class Patcher:
         scored = self.aligned.equal_width[pairs][:, self.aligned.unravel(cells)[2]]
         self.scores[pairs[:, None], cells] = scores.where(scored, torch.nan)
 
-    def _each_part(
+    def each_part(
         self,
         description: str,
         cells: Numbers,
         tokens: float,
-        work: Callable[[_Recorded, Numbers, Numbers, Advance], None],
+        work: Callable[[Recorded, Numbers, Numbers, Advance], None],
     ) -> None:
         """Call `work` on a few pairs at a time, with their runs."""
         aligned, everything = self.aligned, slice(0, len(self.total))
@@ -162,7 +167,7 @@ class Patcher:
                 in_slices(everything.stop, size, part)
 
     @torch.no_grad()
-    def _record(self, pairs: slice, advance: Advance) -> _Recorded:
+    def _record(self, pairs: slice, advance: Advance) -> Recorded:
         if self._latest and self._latest.pairs == pairs:
             return self._latest
         self._latest = None  # Its memory is needed for the next.
@@ -184,7 +189,7 @@ class Patcher:
         total = metric.change(before[runs], (after - before)[runs], runs)
         self.total[pairs] = self._finite(torch.arange(pairs.start, pairs.stop), total)
         donors[runs] = aligned.donated(recording, runs, donors[runs], recipients[runs], advance)
-        self._latest = _Recorded(pairs, recording, donors, recipients, before)
+        self._latest = Recorded(pairs, recording, donors, recipients, before, after)
         return self._latest
 
     def _finite(self, pairs: Numbers, changes: Tensor) -> Float[Tensor, "pair *cell"]:

@@ -14,7 +14,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mechprobe.analyses.patching.recording import Activation, Recording, in_slices
-from mechprobe.analyses.patching.swaps import Swaps, Write
+from mechprobe.analyses.patching.swaps import Features, Point, Swaps, Write
 from mechprobe.engine.batches import Batching
 from mechprobe.engine.executor import Stream
 from mechprobe.engine.metrics import Ends, Metric, Rows
@@ -50,6 +50,16 @@ class Reruns:
     @torch.no_grad()
     def exact(self, before: Float[Tensor, " row"]) -> Float[Tensor, " row"]:
         """Each row's metric, less what it was `before`."""
+        changes = torch.zeros(len(self.recipient))
+
+        def keep(rows: Rows, after: Float[Tensor, " row"]) -> None:
+            changes[rows] = after - before[rows]
+
+        self.each_batch(keep)
+        return changes
+
+    def each_batch(self, use: Callable[[Rows, Float[Tensor, " row"]], None]) -> None:
+        """Hand `use` the rows that change, with their metric. It is differentiable in the write."""
         recording, swaps, count = self.recording, self.swaps, len(self.recipient)
         depth, lengths = recording.cfg.n_layers, recording.lengths[self.recipient]
         live = swaps.take(self.matter())
@@ -59,7 +69,6 @@ class Reruns:
         first = first.scatter_reduce(0, live.row, live.layer + is_stream[live.site], "amin")
         if recording.whole:
             tokens, first = lengths * (tokens > 0), torch.zeros_like(first)
-        changes = torch.zeros(count)
         self.done((tokens == 0).nonzero()[:, 0])
         order = (first - tokens * (depth + 1)).argsort(stable=True)[: int((tokens > 0).sum())]
         # An entry that changes nothing itself still undoes what an earlier one would do there.
@@ -70,21 +79,32 @@ class Reruns:
             width, texts = int(tokens[rows].max()), self.recipient[rows]
             final = self._run(texts, width, first[rows], _of_rows(swaps, rows, count, width))
             after = self.metric(self.unembedding, final, recording.batch(texts, 1), self.run[rows])
-            changes[rows] = after - before[rows]
+            use(rows, after)
             self.done(rows)
 
         def size(start: int) -> int:
             rows = order[start:]
-            return self._fitting(lengths[rows], tokens[rows], 1 - first[rows] / depth, 1)
+            held = depth + 1 - int(first[rows].min()) if torch.is_grad_enabled() else 1
+            return self._fitting(lengths[rows], tokens[rows], 1 - first[rows] / depth, held)
 
         in_slices(len(order), size, work)
-        return changes
 
     def first_order(self) -> Float[Tensor, " swap"]:
         """Each swap's effect on its row, as the gradient times the change in the activation.
 
         It is NaN where an edit cuts the gradient off.
         """
+        effects = torch.zeros(len(self.swaps.row))
+
+        def keep(point: Point, entries: Rows, own: Features, gradient: Features | None) -> None:
+            change = self.write(own, point.donated().float(), point.swaps) - own
+            effects[entries] = torch.nan if gradient is None else (gradient * change).sum(1).cpu()
+
+        self.each_gradient(keep)
+        return effects
+
+    def each_gradient(self, use: Callable[[Point, Rows, Features, Features | None], None]) -> None:
+        """Hand `use` the swaps that matter, their entries, what they replace and its gradient."""
         recording, count = self.recording, len(self.recipient)
         lengths, live = recording.lengths[self.recipient], self.matter()
         swaps = self.swaps.take(live)
@@ -92,7 +112,7 @@ class Reruns:
         tokens = lengths * (tokens > 0) if recording.whole else tokens
         self.done((tokens == 0).nonzero()[:, 0])
         order = (-tokens).argsort(stable=True)[: int((tokens > 0).sum())]
-        effects, numbers = torch.zeros(len(live)), live.nonzero()[:, 0]
+        numbers = live.nonzero()[:, 0]
 
         def work(part: slice) -> None:
             rows = order[part]
@@ -100,14 +120,9 @@ class Reruns:
             gradients = self._gradients(texts, width, self.run[rows])
             own = numbers[torch.isin(swaps.row, rows)]
             for point, entries in _of_rows(swaps, rows, count, width).by_point(recording):
-                if (gradient := gradients[point.site, point.layer]) is None:
-                    effects[own[entries]] = torch.nan
-                    continue
-                before = point.own(texts).float()
-                change = self.write(before, point.donated().float(), point.swaps) - before
-                effects[own[entries]] = (
-                    (point.read(gradient, point.swaps.row) * change).sum(1).cpu()
-                )
+                if (gradient := gradients[point.site, point.layer]) is not None:
+                    gradient = point.read(gradient, point.swaps.row).float()
+                use(point, own[entries], point.own(texts).float(), gradient)
             self.done(rows)
 
         def size(start: int) -> int:
@@ -115,7 +130,6 @@ class Reruns:
             return self._fitting(lengths[rows], tokens[rows], torch.ones(len(rows)), depth)
 
         in_slices(len(order), size, work)
-        return effects
 
     def matter(self) -> Bool[Tensor, " swap"]:
         """The swaps that change an activation, at a place from which the answer can be reached."""

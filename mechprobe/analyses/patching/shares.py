@@ -1,12 +1,16 @@
 """Shares: an effect as a part of what swapping the whole prompt does."""
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from mechprobe.analyses.patching.pairs import FEWEST_GROUPS, Pairs
 from mechprobe.stats.intervals import interval
+from mechprobe.stats.whole_map import whole_map_p
 
+# What follows a share's name in those of its `tested_shares`.
+TESTED = ("", "_low", "_high", "_p_value")
 # A smaller total, in nats, changes the odds of the answers by about a tenth or less.
 _LEAST_TOTAL = 0.1
 _VALUES_AT_ONCE = 2**20
@@ -29,6 +33,14 @@ def pointwise_shares(scores: Scores, total: Total, out: Scores | None = None) ->
         share = some.double().nanmean(0) / mean
         into.copy_(share + (some - share * totals) / mean)
     return out
+
+
+def tested_shares(
+    scores: Scores, total: Total, pairs: Pairs, seed: int
+) -> Float[np.ndarray, "4 cell"]:
+    """Each cell's share, the ends of its interval, and its whole-map p-value."""
+    found = interval(pointwise_shares(scores, total), pairs.groups)
+    return torch.stack([*found, whole_map_p(scores, pairs.groups, seed, two_sided=True)]).numpy()
 
 
 def distinguishes(total: Total, pairs: Pairs) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor
 from mechprobe.analyses.capture import activations_of
 from mechprobe.analyses.patching.alignment import Alignment, Numbers
 from mechprobe.analyses.patching.swaps import Features, Swaps
-from mechprobe.analyses.study import Study
+from mechprobe.analyses.study import Setup, Study
 from mechprobe.engine.memory import allocate
 from mechprobe.locations.sites import site_axis, site_shape
 from mechprobe.prompts.positions import Located
@@ -25,6 +25,11 @@ Rows = Float[Tensor, "fold place direction feature"]
 Folds = Int[Tensor, " example"]
 
 
+def cell_width(setup: Setup) -> int:
+    """How many features a cell has."""
+    return (*site_shape(setup.sites[0], setup.cfg), 1)[bool(site_axis(setup.sites[0]))]
+
+
 class Places:
     """What gets a subspace of its own: each slot of each of these cells."""
 
@@ -34,8 +39,7 @@ class Places:
         self.cell = cells.repeat_interleave(counts)
         self._first = torch.zeros(aligned.size, dtype=torch.long)
         self._first[cells] = counts.cumsum(0) - counts
-        shape = site_shape(study.sites[0], study.cfg)
-        self.width = (*shape, 1)[bool(site_axis(study.sites[0]))]
+        self.width = cell_width(study)
 
     def __len__(self) -> int:
         return len(self.cell)
@@ -49,6 +53,12 @@ class Places:
         shape = folds, len(self), directions, self.width
         return allocate(shape, torch.float32, _MEMORY * self.study.runtime.memory_gb)
 
+    def _at(self, ranges: Int[Tensor, "example slot 2"]) -> Study:
+        study, count = copy.copy(self.study), ranges.shape[1]
+        study.done = {}
+        study.located = Located([*range(count)], [""] * count, ["span"] * count, ranges, -1)
+        return study
+
     def activations(self) -> Iterator[tuple[slice, Float[Tensor, "example place feature"]]]:
         """Those of the task's examples, for some places at a time."""
         study, aligned, size = self.study, self.aligned, len(self.study.task)
@@ -59,9 +69,7 @@ class Places:
         if not aligned.together and torch.equal(ranges, study.located.ranges[:, wanted]):
             column = position  # Each is a single token, which a probe may have captured already.
         else:
-            study, count = copy.copy(study), ranges.shape[1]
-            study.done = {}
-            study.located = Located([*range(count)], [""] * count, ["span"] * count, ranges, -1)
+            study = study.once(("slots", ranges.numpy().tobytes()), lambda: self._at(ranges))
             counts = aligned.slots.counts[wanted]
             slot = torch.arange(len(self)) - self._first[self.cell]
             column = (counts.cumsum(0) - counts)[column] + slot
@@ -99,7 +107,10 @@ def swap_along(
 
 def orthonormal(rows: Float[Tensor, "*place direction feature"]) -> Tensor:
     """Orthonormal rows with the same span. Those that it doesn't need are zero."""
-    _, sizes, basis = torch.linalg.svd(rows.double(), full_matrices=False)
+    # However long a row is, it counts, unless it is only rounding.
+    lengths = rows.double().norm(dim=-1, keepdim=True)
+    units = (rows / lengths).where(lengths > 1e-9 * lengths.amax(-2, keepdim=True), 0)
+    _, sizes, basis = torch.linalg.svd(units, full_matrices=False)
     basis = basis * (sizes > 1e-5 * sizes[..., :1])[..., None]
     return torch.nn.functional.pad(basis, (0, 0, 0, rows.shape[-2] - basis.shape[-2])).float()
 

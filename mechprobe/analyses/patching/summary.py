@@ -1,20 +1,22 @@
 """What patching says: is it used?"""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 import xarray as xr
 
 from mechprobe.locations.sites import STREAMS
-from mechprobe.results.cells import Cell, ranked
-from mechprobe.results.measures import SHARE, USED_SHARE
+from mechprobe.results.cells import Cell, ranked, step_titles
+from mechprobe.results.measures import DIRECTIONS, SHARE, USED_SHARE
 from mechprobe.results.reading import Column, cell_axes, columns, passing, scores
-from mechprobe.summaries.figures import Charts, Maps
+from mechprobe.summaries.figures import Chart, Charts, Maps, colour, series_of
 from mechprobe.summaries.phrases import TEST, along, count_passing, estimate, layers_of, steps_of
 from mechprobe.summaries.summary import NOT_SHOWN, UNCLEAR, USED, YES, Answer, Summary
 from mechprobe.text import joined, plural, visible
 
-_MOST_NAMED = 3
+_MOST_NAMED, _MOST_PANELS = 3, 6
 
 
 class PatchSummary(Summary):
@@ -22,14 +24,22 @@ class PatchSummary(Summary):
     limit = "One cell at a time misses paths that back each other up, and effects that add up."
 
     def ask(self) -> list[Answer]:
+        answer = self._answer()
+        if not (self.along and self.distinguishes):
+            return [answer]
+        swapped = f"Swapping only {DIRECTIONS[self.along[0]]}:"
+        text = f"{swapped} {answer.text[0].lower()}{answer.text[1:]} {self._beside()}"
+        return [replace(answer, text=text, details=[*answer.details, *self._cautions()])]
+
+    def _answer(self) -> Answer:
         result, used, leading = self.result, self.used, self.leading
         if not self.distinguishes:
             text = "The model doesn't tell the pairs apart, so there are no shares or verdicts."
-            return [Answer(USED, UNCLEAR, f"{text} Try mechprobe accuracy.", self._total())]
+            return Answer(USED, UNCLEAR, f"{text} Try mechprobe accuracy.", self._total())
         details = [*self._total(), f"Under patching, {count_passing(result)} {TEST}."]
         if not leading:
             text = f"No cell both passes {TEST} and has a share of {USED_SHARE:.0%}. {self.limit}"
-            return [Answer(USED, NOT_SHOWN, text, details)]
+            return Answer(USED, NOT_SHOWN, text, details)
 
         cells = f"{int(used.sum()):,} of {plural(int(scores(result).count()), 'cell')}"
         text, first = f"The answer depends on {cells}, at {steps_of(result, used)}.", leading[0]
@@ -41,12 +51,14 @@ class PatchSummary(Summary):
         if (against := used & (result.share < 0)).any():
             strongest = self._shares(ranked(result, _MOST_NAMED, among=against))
             details.append(f"Against the answer: {strongest}.")
-        return [Answer(USED, YES, text, details)]
+        return Answer(USED, YES, text, details)
 
     def figures(self) -> dict[str, Maps | Charts]:
         if not self.distinguishes:
             return super().figures()
-        return {"shares": Maps(SHARE.label, {"": "share"}), **super().figures()}
+        found = {"shares": Maps(SHARE.label, {"": "share"}), **super().figures()}
+        shares = {DIRECTIONS[name]: f"{name}_share" for name in ("whole", *self.along)}
+        return found | ({"directions": direction_charts(self.result, shares)} if self.along else {})
 
     def marks(self, column: str) -> tuple[xr.DataArray, str] | None:
         if column != "share":
@@ -66,12 +78,18 @@ class PatchSummary(Summary):
     def method(self) -> str:
         noise, window = (self.result.attrs.get(name) for name in ("noise", "window"))
         name = f"causal tracing, with noise on {visible(noise)}" if noise else "patching"
+        name += f" along {joined([DIRECTIONS[each] for each in self.along])}" if self.along else ""
         name += " by source" * ("source" in self.result.dims)
         return f"{name}, in windows of {window} layers" if window else name
 
     @property
     def caveat(self) -> str:
         return self.limit if self.distinguishes else self.answers[0].text
+
+    @property
+    def along(self) -> list[str]:
+        """The directions that were swapped, if not the whole cell. The first gives the score."""
+        return str(self.result.attrs.get("along", "")).split()
 
     @property
     def distinguishes(self) -> bool:
@@ -81,7 +99,9 @@ class PatchSummary(Summary):
     @cached_property
     def columns(self) -> dict[str, Column]:
         found = columns(self.result).items()
-        return {n: column for n, column in found if self.distinguishes or not n.startswith("share")}
+        return {
+            n: column for n, column in found if self.distinguishes or "share" not in n.split("_")
+        }
 
     @cached_property
     def used(self) -> xr.DataArray:
@@ -122,6 +142,28 @@ class PatchSummary(Summary):
             named.append(f"{cell.component}{place} ({share})")
         return joined(named)
 
+    def _beside(self) -> str:
+        """All the shares at one cell: the leading one, or else the strongest as a whole."""
+        result, size = self.result, abs(self.result.whole_share)
+        (cell,) = self.leading[:1] or ranked(result, 1, among=size == size.max())
+        shares = [
+            f"{result[f'{name}_share'].sel(cell.where):z.0%} for {DIRECTIONS[name]}"
+            for name in (*self.along, "whole")
+        ]
+        return f"At {cell}, the share is {joined(shares)}."
+
+    def _cautions(self) -> list[str]:
+        lines = []
+        if {"mean", "probe", "learned"} & set(self.along):
+            lines.append("No direction was fitted on the pair that it scores, or on its group.")
+        if "learned" in self.along:
+            beyond = self.result.learned_share_low > abs(self.result.whole_share) + USED_SHARE
+            lines.append(
+                f"In {plural(int(beyond.sum()), 'cell')}, the learned subspace clearly does more "
+                "than the whole cell. It can drive a path that the model doesn't use."
+            )
+        return lines
+
     def _streams(self) -> list[str]:
         """Where the stream carries the answer, at the positions with the largest shares."""
         result, lines = self.result, []
@@ -145,3 +187,29 @@ class PatchSummary(Summary):
         return [
             f"Swapping the whole prompt, a share of 100%, moves the {self._metric} by {change}."
         ]
+
+
+def direction_charts(result: xr.Dataset, shares: Mapping[str, str]) -> Charts:
+    """Curves of these shares, by their titles. The first is the whole cell's.
+
+    A panel is a site at a position, and they are those where the whole cell does most.
+    """
+    size = abs(result[next(iter(shares.values()))]).fillna(-1)
+    parts = [axis for axis in cell_axes(result) if axis not in ("site", "layer", "position")]
+    peaks = size.max(["layer", *parts]).transpose("site", "position").values
+    titles, panels = step_titles(result, "position"), []
+    for flat in sorted(np.argsort(-peaks, None, kind="stable")[:_MOST_PANELS].tolist()):
+        site, position = divmod(flat, peaks.shape[1])
+        where = {"site": site, "position": position}
+        own = result.isel(where | (size.isel(where).argmax(parts) if parts else {}))
+        series = [
+            series_of(own, name, title, colour(index - 1) if index else "#222222")
+            for index, (title, name) in enumerate(shares.items())
+        ]
+        which = "".join(f", strongest {axis}" for axis in parts)
+        title = f"{result.site.values[site]} at {titles[position]}{which}"
+        panels.append(Chart(title, "Layer", SHARE.label, series))
+    note = "Bands and bars are 95% intervals, each for its own point."
+    if len(panels) < peaks.size:
+        note += f" These are the {len(panels)} of {peaks.size} panels with the largest shares."
+    return Charts("Directions beside the whole cell", note, panels, shared=True)

@@ -14,7 +14,13 @@ from mechprobe.analyses.patching.means import Means, label_codes
 from mechprobe.analyses.patching.pairs import every_couple, pair_up
 from mechprobe.analyses.patching.patch import Patch
 from mechprobe.analyses.patching.patcher import Patcher
-from mechprobe.analyses.patching.shares import Scores, distinguishes, pointwise_shares
+from mechprobe.analyses.patching.shares import (
+    TESTED,
+    Scores,
+    distinguishes,
+    pointwise_shares,
+    tested_shares,
+)
 from mechprobe.analyses.patching.subspaces import Places
 from mechprobe.analyses.patching.swaps import Write
 from mechprobe.analyses.study import Study
@@ -29,7 +35,7 @@ from mechprobe.results.schema import (
 )
 from mechprobe.stats.groups import encode
 from mechprobe.stats.intervals import group_sums, interval
-from mechprobe.stats.whole_map import whole_map_interval, whole_map_p
+from mechprobe.stats.whole_map import whole_map_interval
 
 # In both directions, these make 30 groups of twins.
 _MOST_PAIRS = 60
@@ -86,7 +92,7 @@ def with_verdicts(
             "unclear",
         )
         why = np.where(verdict == "unclear", np.where(used, "direction", doubts), "")
-        names = (f"label_share{end}" for end in ("", "_low", "_high", "_p_value"))
+        names = (f"label_share{end}" for end in TESTED)
         found = {"verdict": verdict, "why_unclear": why} | dict(
             zip(names, label.values, strict=True)
         )
@@ -174,12 +180,9 @@ def _patched(patcher: Patcher, write: Write, cells: Numbers) -> Patcher:
 
 
 def _shares(patcher: Patcher, cells: Numbers, seed: int) -> tuple[np.ndarray, Mask]:
-    """Each cell's share with its interval and p-value, and whether it counts as used."""
-    scores, groups = patcher.scores[:, cells], patcher.aligned.pairs.groups
-    share, low, high = interval(pointwise_shares(scores, patcher.total), groups)
-    p_value = whole_map_p(scores, groups, seed, two_sided=True)
-    used = (share.abs() >= USED_SHARE) & (p_value <= SIGNIFICANCE_LEVEL)
-    return torch.stack([share, low, high, p_value]).numpy(), used.numpy()
+    """These cells' `tested_shares`, and which of them count as used."""
+    found = tested_shares(patcher.scores[:, cells], patcher.total, patcher.aligned.pairs, seed)
+    return found, (abs(found[0]) >= USED_SHARE) & (found[3] <= SIGNIFICANCE_LEVEL)
 
 
 def _together(patcher: Patcher, cells: np.ndarray) -> dict[str, object]:
