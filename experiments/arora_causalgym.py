@@ -67,8 +67,8 @@ def main(
     table = pd.concat(tables)
     ranks = table[["accuracy", *SHARES]].corr("spearman").probe_share
     caption = (
-        f"{short(model)}. Over all {len(table)} cells, the share of the probe's direction has a rank "
-        f"correlation of {ranks.accuracy:.2f} with the probe's accuracy, and of "
+        f"{short(model)}. Over all {len(table)} cells, the share of the probe's direction has a "
+        f"rank correlation of {ranks.accuracy:.2f} with the probe's accuracy, and of "
         f"{ranks.whole_share:.2f} with the whole cell's share."
     )
     print(caption)

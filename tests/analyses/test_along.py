@@ -106,12 +106,10 @@ def test_a_number_has_a_direction():
 
 
 def test_no_direction_is_scored_where_it_was_fitted():
-    """Each group has a direction of its own, which no other group could teach."""
-    signs = torch.tensor([1.0, -1.0] * 12)[:, None]
-    model = reading(
-        signs * torch.eye(64)[:12].repeat_interleave(2, 0), signs[:2] * torch.ones(2, 64)
-    )
-    result = mp.patch(model, tokens([0, 1] * 12, 2), "resid_post", along=EVERY[:3])
+    """Each group has a direction and answers of its own, which no other group could teach."""
+    own = torch.tensor([1.0, -1.0] * 12)[:, None] * torch.eye(64)[:12].repeat_interleave(2, 0)
+    task = tokens(list(range(24)), 2, labels=["up", "down"] * 12)
+    result = mp.patch(reading(own, own), task, "resid_post", along=EVERY[:3])
     assert result.whole_share.item() == pytest.approx(1)
     for name in EVERY[:3]:
         assert abs(result[f"{name}_share"].item()) < 0.05
