@@ -43,7 +43,7 @@ def probe_saved(
                 restore(run)
                 continue
             try:
-                estimates = estimates or Estimates(acts, analysis.seed, runtime)
+                estimates = estimates or Estimates(acts, analysis.seed, runtime, analysis.point)
                 result = analysis.of_activations(estimates)
             except MechprobeError as error:
                 fail([run], f"{file}: {error}")

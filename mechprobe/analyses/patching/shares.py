@@ -6,7 +6,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechprobe.analyses.patching.pairs import FEWEST_GROUPS, Pairs
-from mechprobe.stats.intervals import interval
+from mechprobe.stats.intervals import interval, ratio_interval
 from mechprobe.stats.whole_map import whole_map_p
 
 # What follows a share's name in those of its `tested_shares`.
@@ -39,7 +39,7 @@ def tested_shares(
     scores: Scores, total: Total, pairs: Pairs, seed: int
 ) -> Float[np.ndarray, "4 cell"]:
     """Each cell's share, the ends of its interval, and its whole-map p-value."""
-    found = interval(pointwise_shares(scores, total), pairs.groups)
+    found = ratio_interval(scores, total, pairs.groups)
     return torch.stack([*found, whole_map_p(scores, pairs.groups, seed, two_sided=True)]).numpy()
 
 

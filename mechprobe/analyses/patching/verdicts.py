@@ -34,7 +34,7 @@ from mechprobe.results.schema import (
     with_sentences,
 )
 from mechprobe.stats.groups import encode
-from mechprobe.stats.intervals import group_sums, interval
+from mechprobe.stats.intervals import group_sums, ratio_interval
 from mechprobe.stats.whole_map import whole_map_interval
 
 # In both directions, these make 30 groups of twins.
@@ -190,6 +190,5 @@ def _together(patcher: Patcher, cells: np.ndarray) -> dict[str, object]:
     if not len(cells):
         return {}
     changes = patcher.measure_together(torch.from_numpy(cells))
-    shares = pointwise_shares(changes[:, None], patcher.total)
-    found = map(float, interval(shares, patcher.aligned.pairs.groups))
+    found = map(float, ratio_interval(changes, patcher.total, patcher.aligned.pairs.groups))
     return dict(zip(("held_only_share", "held_only_low", "held_only_high"), found, strict=True))
