@@ -151,3 +151,39 @@ def test_greater_than(script, gpt2):
     )
     built_in = mp.patch(gpt2, task, "head_out", 9, "last", metric="prob_diff")
     np.testing.assert_allclose(table.loc[9, "mean"], built_in.share.squeeze(), atol=1e-3)
+
+
+def test_the_password_circuit(script, llama_folder, monkeypatch):
+    monkeypatch.setattr("mechprobe.analyses.circuits.circuit.check_contrast", lambda *_: None)
+    facts = [
+        {
+            "subject": f"Door {n}",
+            "query": f"Door {n} is",
+            "object": false,
+            "fact_paragraph": f"Door {n} was painted {false} in a note.",
+            "fact_parent": {"object": true},
+        }
+        for n, (false, true) in enumerate([("red", "blue"), ("blue", "red")] * 6)
+    ]
+    file, sizes = Path("fakepedia.json"), (20, 262)
+    file.write_text(json.dumps([{"fact": fact} for fact in facts]))
+    table = script("password_circuit", file, model=(str(llama_folder),), sizes=sizes, method="eap")
+    task = importlib.import_module("password_circuit").passwords()
+    expected = mp.circuit(llama_folder, task, sizes, "eap", test_edges=False).faithfulness
+    found = table[table.circuit == "of passwords"].faithfulness
+    assert found.to_numpy() == pytest.approx(expected.values, abs=1e-3)
+    assert (table.circuit.str.startswith("without").sum(), table.task.nunique()) == (4, 2)
+
+
+def test_causalgym(script, llama, llama_folder):
+    about = {
+        "templates": ["The {colour} {thing} is"],
+        "label": "colour",
+        "labels": {"red": ["red"], "green": ["green"]},
+        "variables": {"colour": {"red": ["red"], "green": ["green"]}, "thing": ["door", "note"]},
+    }
+    (file := Path("templates.json")).write_text(json.dumps({"doors": about}))
+    module = importlib.import_module("arora_causalgym")
+    task, positions = module.expand("doors", about, 8)
+    assert task.prompts[0].replace("red", "green") == task.prompts[1] and len(set(task.groups)) == 8
+    assert positions == ["colour:last", "thing:last", "last"]

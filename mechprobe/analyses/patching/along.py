@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 import xarray as xr
 from jaxtyping import Float
@@ -24,7 +25,6 @@ from mechprobe.analyses.patching.subspaces import (
     swap_along,
 )
 from mechprobe.analyses.patching.swaps import Write
-from mechprobe.analyses.probing.estimates import probe_targets
 from mechprobe.analyses.study import Setup, Study
 from mechprobe.arguments import choose
 from mechprobe.errors import MechprobeError
@@ -90,7 +90,7 @@ def check_along(along: tuple[Direction, ...], setup: Setup, aligned: Alignment) 
             )
         if direction == PROBE:
             try:
-                read_targets(probe_targets(task.labels, setup.targets), sets, bool(setup.targets))
+                read_targets(_predicted(setup), sets, bool(setup.targets))
             except MechprobeError as error:
                 raise MechprobeError(f"{where}: {error}") from None
 
@@ -130,7 +130,7 @@ def with_shares(result: xr.Dataset, patchers: Mapping[str, Patcher], seed: int) 
 def _probes(places: Places, seed: int) -> Subspaces:
     """The span of each fold's probe's weights. A probe that found nothing spans nothing."""
     study, rows = places.study, None
-    y = probe_targets(study.task.labels, study.targets)
+    y = _predicted(study)
     sets = independent_sets(places.aligned, study.groups, len(study.task))
     for some, x in places.activations():
         fitted = fit_linear_probes(
@@ -141,6 +141,10 @@ def _probes(places: Places, seed: int) -> Subspaces:
         rows[:, some] = orthonormal(weights)
     assert rows is not None
     return Subspaces(places, rows, fitted.folds)
+
+
+def _predicted(setup: Setup) -> Any:
+    return pd.DataFrame(setup.targets) if setup.targets else setup.task.labels
 
 
 def _as_vectors(given: Any) -> _Vectors:
