@@ -12,7 +12,7 @@ from summary import tiled
 
 import mechprobe as mp
 
-TASKS = ("agr_gender", "agr_sv_num_pp", "npi_any_subj-relc")
+TASKS = ("agr_gender", "agr_sv_num_pp", "garden_npz_v-trans")
 ALONG = ("probe", "mean", "learned", "random")
 SHARES = [f"{name}_share" for name in ("whole", *ALONG)]
 
@@ -39,7 +39,8 @@ def expand(name: str, about: dict[str, Any], couples: int) -> tuple[mp.ProbeTask
     task = mp.ProbeTask(
         prompts=prompts, labels=labels, answers=answers, groups=groups, spans=named, name=name
     )
-    return task, [f"{own}:last", f"{following}:last", "last"]
+    between = [] if template.endswith(f"{{{following}}}") else [f"{following}:last"]
+    return task, [f"{own}:last", *between, "last"]
 
 
 def main(
