@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
 
 import mechprobe as mp
 from mechprobe import as_activations, fit_probes, load_probes, transfer
@@ -97,11 +98,13 @@ def test_damaged_files_are_refused(tmp_path):
     for content, message in [
         (whole[:-9], "damaged"),
         (whole[:-9] + bytes([whole[-9] ^ 1]) + whole[-8:], "damaged: its weights"),
+        (whole.replace(b"unnamed model", b"another model"), "damaged"),
+        (whole.replace(b'\\"fpr\\": 0.01', b'\\"fpr\\": 0.09'), "damaged"),
         (whole.replace(b"yes", b"yep"), "damaged"),
         (whole.replace(b"fold1.bias", b"fold1.bios"), "damaged"),
         (whole.replace(b'\\"folds\\": [', b'\\"fords\\": ['), "damaged: it lacks"),
         (whole.replace(b'\\"layers\\": [0', b'\\"layers\\": [7'), "damaged"),
-        (whole.replace(b'version\\": 1', b'version\\": 9'), "Upgrade"),
+        (whole.replace(b'version\\": 2', b'version\\": 9'), "Upgrade"),
     ]:
         path.write_bytes(content)
         with pytest.raises(mp.MechprobeError, match=message):
@@ -127,3 +130,17 @@ def test_version_1_still_knows_its_examples(stored):
     result = transfer(load_probes(stored / "probes-v1.safetensors"), as_activations(*simulated(40)))
     assert result.out_of_fold.all()
     assert result.outcome.values.ravel().tolist() == ["nothing", "transfers"]
+    assert "no thresholds" in result.attrs["notes"]
+
+
+def test_version_2_has_thresholds(stored):
+    probes = load_probes(stored / "probes-v2.safetensors")
+    assert probes.labels == ("no", "yes")
+    assert transfer(probes, as_activations(*simulated(40))).fixed_recall[0, 1, 0] > 0
+
+
+def test_labels_are_sorted_whichever_comes_first():
+    x, y = (values[::-1] for values in simulated(200))
+    one = fit_probes(as_activations(x, (y == "yes").astype(int))).at(layer=1)
+    assert one.labels == ("0", "1")
+    assert roc_auc_score(y == "yes", one.predict_proba(x[:, 1, 0].copy())[:, 1]) > 0.85

@@ -141,7 +141,7 @@ def test_a_users_baseline_can_be_the_one_that_explains_the_map():
 def test_any_subset_of_the_controls_is_told():
     result = add_controls(make_result())
     assert verdicts(result.drop_dims("control"))[1] == "Yes"
-    assert verdicts(result.drop_dims("baseline"))[1] == "Yes"
+    assert verdicts(result.drop_dims("baseline"))[1] == "Unclear"
     untrained = result.drop_dims("baseline").sel(control=["random_weights"])
     assert verdicts(untrained)[1] == "Not tested"
     assert "With random weights, 1 of 120" in said(untrained)

@@ -61,9 +61,9 @@ def test_one_cells_probe_is_its_weight_and_bias_on_raw_activations(data):
         np.testing.assert_allclose(one.predict(cell), outputs, atol=1e-2)
         np.testing.assert_allclose(one.constant_covariance, np.cov(y.T), rtol=1e-4)
     else:
-        assert one.labels == ("z", "a", "m") and (one.predict(cell) == y).mean() > 0.9
+        assert one.labels == ("a", "m", "z") and (one.predict(cell) == y).mean() > 0.9
         np.testing.assert_allclose(one.predict_proba(cell), outputs.softmax(1), atol=1e-4)
-        np.testing.assert_allclose(one.means[1], cell[y == "a"].mean(0), rtol=1e-5)
+        np.testing.assert_allclose(one.means[0], cell[y == "a"].mean(0), rtol=1e-5)
     rebuilt = LinearProbe(probes.labels, **probes.tensors())
     np.testing.assert_allclose(rebuilt.bits(x[::-1], y[::-1])[:, 1].flip(0), one.bits(x[:, 1], y))
 

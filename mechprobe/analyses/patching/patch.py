@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -14,24 +15,27 @@ from mechprobe.analyses.patching.attribution import Screened, screen, screening_
 from mechprobe.analyses.patching.noise import DRAWS, with_noise
 from mechprobe.analyses.patching.pairs import MODES, Pair, as_pairs, pair_axis, pair_up
 from mechprobe.analyses.patching.patcher import BATCH, RECORDING, Patcher
-from mechprobe.analyses.patching.shares import distinguishes, pointwise_shares
+from mechprobe.analyses.patching.shares import distinguishes
 from mechprobe.analyses.patching.sources import SOURCE_SITES, SourceAlignment
+from mechprobe.analyses.patching.twins import where_twins_differ
 from mechprobe.analyses.scoring import MetricLike, change_in, check_metric
-from mechprobe.analyses.study import Edits, Setup, Study
+from mechprobe.analyses.study import Edits, Setup, Study, Twins
 from mechprobe.arguments import as_indices, choose
 from mechprobe.engine.runtime import DEFAULT_MEMORY_GB
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.positions import (
+    TWINS_DIFFER,
     Positions,
     PositionsLike,
     as_positions,
     each_position,
     format_positions,
+    spans_in,
 )
 from mechprobe.locations.sites import site_axis
 from mechprobe.locations.windows import as_window
 from mechprobe.models.loading.load import ModelSource
-from mechprobe.stats.intervals import interval
+from mechprobe.stats.intervals import ratio_interval
 from mechprobe.tasks.task import Task
 
 METHODS = ("exact", "screened")
@@ -80,7 +84,8 @@ def patch(
         sites: As in `capture`, like `layers`, `edits`, `template`, `drop_unmatched` and
             `batch_size`. A patch comes after the edits.
         positions: As in `capture`, but all of a span's tokens are patched. A pair whose spans
-            differ in length is left out of that position.
+            differ in length is left out of that position. The default adds `twins_differ`, the
+            place where they do, which is patched whatever its lengths.
         pairs: A list of `(donor, recipient)`, as example numbers. By default, examples of one
             group with different answers are paired, in both directions.
         method: `exact`, or `screened`: estimate every cell by gradient, and measure exactly those
@@ -214,6 +219,13 @@ class Patch(Analysis):
         return [self.positions, self.sources, self.noise]
 
     @property
+    def twins(self) -> Twins | None:
+        usual = not (self.positions or self.together or self.sources)
+        if self.noise or not (usual or TWINS_DIFFER in spans_in(self.positions)):
+            return None
+        return partial(where_twins_differ, self.pairs, self.seed)
+
+    @property
     def screens(self) -> bool:
         """Under noise or in a window, every cell changes too much for a gradient to estimate."""
         return self.method == "screened" and self.window == 1 and not self.noise
@@ -262,9 +274,7 @@ class Patch(Analysis):
     def mapped(self, study: Study, patcher: Patcher, screened: Screened) -> xr.Dataset:
         """What those scores say of each cell."""
         aligned, pairs = patcher.aligned, patcher.aligned.pairs
-        shares = interval(
-            pointwise_shares(patcher.scores, patcher.total, patcher.blank()), pairs.groups
-        )
+        shares = ratio_interval(patcher.scores, patcher.total, pairs.groups)
         values = dict(zip(("share", "share_low", "share_high"), shares, strict=True))
         values["measured"] = screened.measured
         edited = patcher.study.under(study.edits)  # Noise is no edit of the user's.

@@ -9,8 +9,16 @@ import xarray as xr
 from mechprobe.analyses.erasure.summary import erasure_charts, used_by_erasure
 from mechprobe.analyses.patching.summary import PatchSummary
 from mechprobe.results.cells import Cell, last_index, ranked
-from mechprobe.results.measures import VERDICT
-from mechprobe.results.reading import Column, columns, control_map, controls, part, passing
+from mechprobe.results.measures import LABEL_SHARE, VERDICT, WHY_UNCLEAR
+from mechprobe.results.reading import (
+    Column,
+    columns,
+    control_map,
+    controls,
+    measure_of,
+    part,
+    passing,
+)
 from mechprobe.results.schema import attribute
 from mechprobe.summaries.figures import Charts, Maps, Scatter
 from mechprobe.summaries.phrases import TEST, along, count_passing, estimate, fit, interval, region
@@ -18,7 +26,11 @@ from mechprobe.summaries.summary import NOT_SHOWN, NOT_TESTED, UNCLEAR, USED, YE
 from mechprobe.text import joined, plural, visible
 
 HELD, MORE = "Is it held?", "Is it more than the text?"
-_BASELINES = {"bag_of_tokens": "a bag of tokens", "prompt_length": "the prompt's length"}
+_BASELINES = {
+    "bag_of_tokens": "a bag of tokens",
+    "prompt_length": "the prompt's length",
+    "token_identity": "the token that is read",
+}
 BEYOND = {"beyond_tokens": "the bag of tokens", "beyond_baselines": "the baselines"}
 _CONTROLS = {
     "shuffled_labels": "shuffled labels",
@@ -28,6 +40,7 @@ _CONTROLS = {
 # From this many cells that tie, the answer names their region and no winner.
 _REGION = 4
 _MOST_SCATTERS = 8
+_RATES = ("auroc", "recall", "fixed_recall", "fixed_fpr")
 
 
 class ProbeSummary(Summary):
@@ -41,7 +54,7 @@ class ProbeSummary(Summary):
         if self.patching is None:
             text = "A probe can read what the model ignores. --patch (patch=True) tests it."
             return found + (erased or [Answer(USED, NOT_TESTED, text)])
-        (used,) = self.patching.ask()
+        used = self._used(*self.patching.ask())
         more = [line for answer in erased for line in (answer.text, *answer.details)]
         return [replace(used, details=[*used.details, *self._verdicts(), *more]), *found]
 
@@ -110,6 +123,8 @@ class ProbeSummary(Summary):
         found = columns(self.result)
         if self.patching and not self.patching.distinguishes:
             return {n: found[n] for n in found if not n.startswith(("patch_share", "verdict"))}
+        if not self.result.attrs.get("labels_differ", True):
+            del found["verdict"]
         return found
 
     @cached_property
@@ -119,21 +134,53 @@ class ProbeSummary(Summary):
         where = self.patching.opening_cell.where
         return ranked(self.result.sel({axis: [at] for axis, at in where.items()}), 1)[0]
 
+    def _used(self, whole: Answer) -> Answer:
+        """That the answer depends on a cell is not enough: it must be on the label there."""
+        result, details = self.result, [whole.text, *whole.details]
+        if not result.attrs.get("labels_differ", True):
+            text = (
+                "No pair of prompts differs in its label, so patching says nothing of the label, "
+                "and there are no verdicts. Add twins that differ in both label and answer."
+            )
+            return Answer(USED, NOT_TESTED, text, details)
+        if whole.verdict != YES or LABEL_SHARE.name not in result:
+            return whole
+        if not (both := result.verdict == "held_and_used").any():
+            text = (
+                "The answer depends on some cells, but in none is the label both held and shown "
+                "to move the answer when its own direction is swapped."
+            )
+            return Answer(USED, NOT_SHOWN, text, details)
+        most = result.label_share.where(both).max()
+        text = f"The label's own direction moves the answer in {plural(int(both.sum()), 'cell')}"
+        return replace(whole, text=f"{whole.text} {text}, with a share of up to {most:z.0%}.")
+
     def _verdicts(self) -> list[str]:
         result = self.result
-        if "verdict" not in self.columns:
+        if "verdict" not in self.columns or self.patching is None:
             return []
         counts = (
             f"{int((result.verdict == name).sum()):,} {title}"
             for name, (title, _) in VERDICT.categories.items()
         )
         lines = [f"The cells' verdicts: {', '.join(counts)}."]
+        reasons = [
+            f"{count:,} where {title}"
+            for name, (title, _) in WHY_UNCLEAR.categories.items()
+            if (count := int(np.sum(result.get(WHY_UNCLEAR.name, "") == name)))
+        ]
+        lines += [f"Unclear are {'; '.join(reasons)}."] if reasons else []
+        if np.any(result.get(WHY_UNCLEAR.name, "") == "few_groups"):
+            least = result.attrs["groups_for_unused"]
+            lines.append(f"To be called unused, a cell needs {least} groups: patch more pairs.")
         share, low, high = (
             result.attrs.get(f"held_only_{n}", np.nan) for n in ("share", "low", "high")
         )
         if np.isfinite(share):
             within = f" ({interval(low, high, 'z.0%')})" if np.isfinite(low) else ""
             lines.append(f"Together, the held-only cells have a share of {share:z.0%}{within}.")
+            if np.any((result.verdict == "held_only") & self.patching.used):
+                lines[-1] += " That leaves out those that move the answer by something else."
         return lines
 
 
@@ -194,12 +241,26 @@ def _held(result: xr.Dataset) -> Answer:
         text = f"A probe reads most at {best}: {reading}."
         details[:0] = [f"{others} The best of many tends to read high."] if tied.size > 1 else []
     details[:0] = [f"{count_passing(result)} {TEST}.", *_last_token(result)]
+    details += rates(result, best)
     if "shuffled_labels" in controls(result):
         if passing(shuffled := control_map(result, "shuffled_labels")).any():
             text += f" But with shuffled labels, {count_passing(shuffled)}: distrust this map"
             return Answer(HELD, UNCLEAR, f"{text} until another seed clears it.", details)
         details.append("With shuffled labels, no cell passes.")
     return Answer(HELD, YES, text, details)
+
+
+def rates(result: xr.Dataset, cell: Cell) -> list[str]:
+    """A probe's rates as a detector. With too few negatives, a note stands in for them."""
+    if "recall" not in result or result.attrs["negatives"] * result.attrs["fpr"] < 1:
+        return []
+    at, parts = result.sel(cell.where), []
+    for name in (name for name in _RATES if name in at and np.isfinite(at[name])):
+        measure = measure_of(result, name)
+        form = f".{measure.decimals or 0}%" if measure.percent else ".2f"
+        value, low, high = (float(at[f"{name}{end}"]) for end in ("", "_low", "_high"))
+        parts.append(f"{measure.title}: {value:{form}} ({interval(low, high, form)}).")
+    return [" ".join([f"As a detector, at {cell}.", *parts])] if parts else []
 
 
 def _ties(result: xr.Dataset, best: Cell) -> xr.DataArray:
@@ -235,7 +296,7 @@ def _more_than_text(result: xr.Dataset) -> Answer:
         bits = result.baseline_bits.to_series()
         name = _BASELINES.get(bits.idxmax(), f'"{visible(str(bits.idxmax()))}"')
         signs.append(best.low > bits.max())
-        told.append(f"With no model, {name} gives {bits.max():z.2f} bits.")
+        told.append(f"On its own, {name} gives {bits.max():z.2f} bits.")
     for name in (name for name in controls(result) if name in BEYOND):
         (most,) = ranked(control_map(result, name), 1)
         signs.append(most.passes)
@@ -246,6 +307,14 @@ def _more_than_text(result: xr.Dataset) -> Answer:
             else f"No cell is shown to add anything to {BEYOND[name]}."
         )
     verdict = (YES if all(signs) else UNCLEAR) if best.passes and any(signs) else NOT_SHOWN
+    # An embedding passes the other controls wherever the label belongs to the token that is read.
+    if (
+        verdict == YES
+        and result.attrs.get("prompt")
+        and "token_identity" not in result.get("baseline", ())
+    ):
+        verdict = UNCLEAR
+        told.append("The token that is read may give as much: the control token_identity tests it.")
     if not signs:
         verdict = NOT_TESTED
         told = ["The wording alone may account for any bits. --controls (controls=True) tests it."]
