@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 import re
-import textwrap
 from importlib import import_module
 from operator import attrgetter
 from pathlib import Path
@@ -13,7 +12,7 @@ import mechprobe as mp
 FILE = Path(__file__).parents[1] / "docs" / "reference.md"
 PAGE = FILE.read_text(encoding="utf-8")
 PACKAGES = {"plot", "tasks", "toy"}
-NOT_CALLED = {"tasks.ProbeTask", "toy.Toy", "toy.LABELS", "Edit", "PositionalEdit", "Selection"}
+INDEX = re.compile(r"(^- `.*\n)+", re.MULTILINE)
 HOMES = {
     "ProbeTask": "tasks.task",
     "Model": "models.model",
@@ -38,17 +37,6 @@ def rows(heading):
     return [line[2:].split(" | ") for line in section.splitlines() if line.startswith("| ")][1:]
 
 
-def test_the_names_on_the_page_are_those_that_are_exported():
-    listed = set()
-    for names, *_ in rows("Python"):
-        first, *others = re.findall(r"`([\w.]+)[(`]", names)
-        package = first.rpartition(".")[0]
-        listed |= {first, *(package + name for name in others)}
-    exported = {f"{p}.{name}" for p in PACKAGES for name in getattr(mp, p).__all__}
-    exported |= {*mp.__all__, "__version__"} - PACKAGES
-    assert listed == exported - {"tasks.ProbeTask"}
-
-
 def test_every_promised_attribute_exists():
     promised = {name: re.findall(r"`(\w+)", listed) for name, _, listed in rows("What they return")}
     assert promised.keys() == HOMES.keys()
@@ -57,28 +45,22 @@ def test_every_promised_attribute_exists():
         assert set(attributes) <= {*dir(kind), *(f.name for f in dataclasses.fields(kind))}, name
 
 
-def signatures():
-    """What the page should list. `python -m tests.test_reference` writes it there."""
-    names = [name for name in mp.__all__ if name not in {*PACKAGES, "MechprobeError"}]
-    names += [f"{p}.{name}" for p in PACKAGES for name in getattr(mp, p).__all__]
-    lines = []
-    for name in sorted({*names} - NOT_CALLED, key=_place):
-        parameters = inspect.signature(attrgetter(name)(mp)).parameters.values()
-        plain = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
-        lines += textwrap.wrap(
-            f"mp.{name}{plain}", 100, subsequent_indent="    ", break_on_hyphens=False
-        )
-    return "\n".join(lines)
+def index():
+    """Each public name, with its docstring's first line."""
+    names = sorted({*mp.__all__} - PACKAGES, key=lambda name: (name.lower(), name))
+    names += [f"{p}.{name}" for p in sorted(PACKAGES) for name in sorted(getattr(mp, p).__all__)]
+    return "".join(f"- `{name}`: {first_line(name)}\n" for name in names)
 
 
-def _place(name):
-    return "." in name, name.lower(), name
+def first_line(name):
+    if name == "toy.LABELS":  # A dict has no docstring of its own.
+        return "Each condition in words."
+    return inspect.getdoc(attrgetter(name)(mp)).splitlines()[0]
 
 
-def test_the_signatures_on_the_page_are_the_real_ones():
-    assert f"```text\n{signatures()}\n```" in PAGE
+def test_the_index_on_the_page_is_of_the_names_that_are_exported():
+    assert INDEX.search(PAGE)[0] == index()
 
 
 if __name__ == "__main__":
-    before, rest = PAGE.split("```text\n", 1)
-    FILE.write_text(f"{before}```text\n{signatures()}\n{rest[rest.index('```') :]}", "utf-8")
+    FILE.write_text(INDEX.sub(lambda _: index(), PAGE, count=1), "utf-8")
