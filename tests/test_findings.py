@@ -197,7 +197,9 @@ def test_causalgym(script, llama, llama_folder):
         "variables": {"colour": {"red": ["red"], "green": ["green"]}, "thing": ["door", "note"]},
     }
     (file := Path("templates.json")).write_text(json.dumps({"doors": about}))
-    module = importlib.import_module("arora_causalgym")
-    task, positions = module.expand("doors", about, 8)
-    assert task.prompts[0].replace("red", "green") == task.prompts[1] and len(set(task.groups)) == 8
-    assert positions == ["colour:last", "thing:last", "last"]
+    options = {"tasks": ("doors",), "layers": "1", "couples": 8, "max_pairs": 16}
+    table = script("arora_causalgym", file, model=str(llama_folder), **options)
+    task, positions = importlib.import_module("arora_causalgym").expand("doors", about, 8)
+    assert task.prompts[0].replace("red", "green") == task.prompts[1]
+    expected = mp.patch(llama, task, "resid_post", 1, positions, along="mean").share.values.ravel()
+    assert table.mean_share.to_numpy() == pytest.approx(expected, abs=1e-3)

@@ -144,7 +144,8 @@ class Setup:
                 f'positions can\'t be {TWINS_DIFFER} in task "{self.task.name}": it needs twins '
                 "that are patched. Use patch or --patch, on a task with groups, or name a span."
             )
-        spans = {**self.prompts.spans, TWINS_DIFFER: [*self._twins_differ[: len(self.task)]]}
+        spans = dict(self.prompts.spans)
+        spans[TWINS_DIFFER] = [*self._twins_differ[: len(self.task)]]
         return locate(replace(self.prompts, spans=spans), positions)
 
     @cached_property
