@@ -187,3 +187,19 @@ def test_the_password_circuit(script, llama_folder, monkeypatch):
     found = table[table.circuit == "of passwords"].faithfulness
     assert found.to_numpy() == pytest.approx(expected.values, abs=1e-3)
     assert (table.circuit.str.startswith("without").sum(), table.task.nunique()) == (4, 2)
+
+
+def test_causalgym(script, llama, llama_folder):
+    about = {
+        "templates": ["The {colour} {thing} is"],
+        "label": "colour",
+        "labels": {"red": ["red"], "green": ["green"]},
+        "variables": {"colour": {"red": ["red"], "green": ["green"]}, "thing": ["door", "note"]},
+    }
+    (file := Path("templates.json")).write_text(json.dumps({"doors": about}))
+    options = {"tasks": ("doors",), "layers": "1", "couples": 8, "max_pairs": 16}
+    table = script("arora_causalgym", file, model=str(llama_folder), **options)
+    task, positions = importlib.import_module("arora_causalgym").expand("doors", about, 8)
+    assert task.prompts[0].replace("red", "green") == task.prompts[1]
+    expected = mp.patch(llama, task, "resid_post", 1, positions, along="mean").share.values.ravel()
+    assert table.mean_share.to_numpy() == pytest.approx(expected, abs=1e-3)

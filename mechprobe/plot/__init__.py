@@ -1,6 +1,6 @@
 """Figures, drawn from results alone."""
 
-from mechprobe.plot.charts import curves, dose_response, predictions, usage
+from mechprobe.plot.charts import curves, directions, dose_response, predictions, usage
 from mechprobe.plot.diagrams import circuit
 from mechprobe.plot.maps import heatmap, held_and_used, transfer_matrix
 from mechprobe.plot.patterns import attention
@@ -10,6 +10,7 @@ __all__ = [
     "attention",
     "circuit",
     "curves",
+    "directions",
     "dose_response",
     "heatmap",
     "held_and_used",
