@@ -4,6 +4,7 @@ from .analyses.analysis import Analysis
 from .analyses.arrays import as_activations
 from .analyses.behaviour.accuracy import Accuracy, accuracy
 from .analyses.behaviour.repair import fit_adapter
+from .analyses.behaviour.reply import reply
 from .analyses.behaviour.steering import DoseResponse, dose_response
 from .analyses.capture import activations_of, capture
 from .analyses.comparing.compare import compare
@@ -29,7 +30,7 @@ from .edits.gap import Gap
 from .edits.hook import Hook
 from .edits.selection import Selection, only_at
 from .edits.skip import Skip
-from .edits.steer import Steer
+from .edits.steer import Project, Steer
 from .errors import MechprobeError
 from .generation.generate import generate
 from .locations.sites import check_site, hook_name

@@ -3,6 +3,7 @@
 import operator
 import re
 from collections.abc import Iterable, Sequence
+from numbers import Integral
 from typing import Any, SupportsIndex, TypeVar
 
 from mechprobe.errors import MechprobeError
@@ -24,6 +25,13 @@ def several(option: str, value: Any) -> list[Any]:
     if not listed:
         raise MechprobeError(f"{option} is empty. Give at least one.")
     return listed
+
+
+def as_count(option: str, value: Any, least: int = 1) -> int:
+    """A whole number of at least `least`."""
+    if not isinstance(value, Integral) or int(value) < least:
+        raise MechprobeError(f"{option} can't be {value!r}. Give a whole number, {least} or more.")
+    return int(value)
 
 
 def as_indices(option: str, value: int | str | Iterable[int]) -> tuple[int, ...]:

@@ -15,6 +15,7 @@ from mechprobe.edits.selection import Selection
 from mechprobe.engine.executor import Executor
 from mechprobe.engine.metrics import LogProb, evaluate
 from mechprobe.engine.runtime import Runtime
+from mechprobe.errors import MechprobeError
 from mechprobe.locations.cells import Cells
 from mechprobe.locations.positions import Positions, format_positions, spans_in
 from mechprobe.locations.sites import site_axis, site_shape
@@ -23,7 +24,7 @@ from mechprobe.models.model import Model
 from mechprobe.prompts.answers import Answers, Ids, encode_answers
 from mechprobe.prompts.encode import Prompts, encode
 from mechprobe.prompts.frame import check_template
-from mechprobe.prompts.positions import Located, default_positions, locate
+from mechprobe.prompts.positions import Located, default_positions, is_implied, locate
 from mechprobe.results.schema import Axis, map_axes, unit_axis
 from mechprobe.tasks.audit import audit
 from mechprobe.tasks.task import Task, check_is_task
@@ -52,6 +53,11 @@ class Scope(Cells):
         """Whether it scores what follows the prompt. A chat's reasoning is then turned off."""
         return False
 
+    @property
+    def writes_replies(self) -> bool:
+        """Whether the model goes on from the prompts, so that an edit may act on that alone."""
+        return False
+
     def positions_used(self) -> list[Positions]:
         """All that must be found in each prompt."""
         return [self.positions]
@@ -62,7 +68,8 @@ class Scope(Cells):
         if not self.drop_unmatched:
             return task
         used = [*self.positions_used(), *(edit.positions for edit in edits)]
-        return task.without_unmatched(span for each in used for span in spans_in(each))
+        spans = (span for each in used for span in spans_in(each))
+        return task.without_unmatched(span for span in spans if not is_implied(task, span))
 
 
 class Setup:
@@ -172,6 +179,12 @@ class Setup:
     def _check_edits(self) -> None:
         for edit in self.edits:
             edit.check_prompts(self.prompts)
+            reaches = Selection.of(self.prompts, edit.positions).reaches(self.prompts)
+            if not (reaches or self.scope.writes_replies):
+                raise MechprobeError(
+                    f'The edit "{edit.describe()["name"]}" would do nothing: the task has no '
+                    'replies. Give a task that mp.reply returned, or the positions "last,reply".'
+                )
 
 
 class Study(Setup):

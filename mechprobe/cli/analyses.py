@@ -159,6 +159,7 @@ class Accuracy(Command):
     out: Path = Path("runs/accuracy")  # Gets a folder per run, with replies.csv and accuracy.csv.
     closed_book: bool = False  # Leave the evidence out, to see whether the model knew the fact.
     max_new_tokens: int = 40  # A reply also ends with its first line.
+    max_thinking_tokens: int = 1024  # The room for a model's reasoning, beside those.
 
     def show(self, done: "Sweep") -> int:
         from mechprobe.cli.output import print_pooled_scores

@@ -12,9 +12,11 @@ from mechprobe.engine.batches import Batching
 from mechprobe.engine.executor import Binding, Executor
 from mechprobe.engine.runtime import Runtime
 from mechprobe.errors import MechprobeError
-from mechprobe.locations.positions import Positions
+from mechprobe.locations.positions import Positions, spans_in
+from mechprobe.locations.spans import REPLY
 from mechprobe.models.model import Model
 from mechprobe.prompts.encode import Prompts
+from mechprobe.prompts.positions import is_implied
 from mechprobe.tasks.task import Task
 
 
@@ -31,6 +33,11 @@ class Edit(ABC):
     @property
     def same_across_tasks(self) -> bool:
         """Whether it is fitted to no task, so that related tasks may share prefixes under it."""
+        return False
+
+    @property
+    def fitted_at_positions(self) -> bool:
+        """Whether it is fitted to the task's activations at its positions."""
         return False
 
     def shareable(self, prompts: Prompts) -> list[int] | None:
@@ -56,6 +63,12 @@ class Edit(ABC):
         """Refuse a task that the edit can't be used on."""
         Selection.of(prompts, self.positions)
         self.fitted_on(prompts.task)
+        unwritten = REPLY in spans_in(self.positions) and is_implied(prompts.task, REPLY)
+        if unwritten and self.fitted_at_positions:
+            raise MechprobeError(
+                f'The edit "{self.describe()["name"]}" is fitted at its positions, and the task has '
+                "no replies yet. Leave its positions out, or give a task that mp.reply returned."
+            )
 
     def warnings(self, model: Model, task: Task) -> Iterator[str]:
         """What the reader of a result under this edit must know."""

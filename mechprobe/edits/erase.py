@@ -94,6 +94,10 @@ class Erase(PositionalEdit):
                 "bits that are left, or set dtype to float32."
             )
 
+    @property
+    def fitted_at_positions(self) -> bool:
+        return True
+
     def describe(self) -> dict[str, Any]:
         layers = layers_text(self.layers) + " onward" * self.onward
         name = f"erase {self.site} {layers}{positions_text(self.positions)}"

@@ -1,5 +1,6 @@
 """Which tokens an edit touches."""
 
+import operator
 from dataclasses import dataclass
 
 import torch
@@ -16,9 +17,11 @@ from mechprobe.locations.positions import (
     each_position,
     format_positions,
 )
-from mechprobe.locations.spans import QUESTION
+from mechprobe.locations.spans import PROMPT, QUESTION, REPLY
 from mechprobe.prompts.encode import Prompts
 from mechprobe.prompts.positions import locate
+
+LAST_OF_PROMPT = f"{PROMPT}:{LAST}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +46,10 @@ class Selection:
         origins = torch.tensor(prompts.origins)
         ends = None if positions is None else torch.tensor(prompts.lengths) - origins
         return cls(ranges - origins[:, None, None], positions is None, ends)
+
+    def reaches(self, prompts: Prompts) -> bool:
+        """Whether it has any token of the prompts, and not only those of a reply that is to come."""
+        return any(map(operator.lt, self.starts(prompts), prompts.lengths))
 
     def in_prompts(self) -> "Selection":
         """The same, but for the tokens of any opening."""
@@ -74,7 +81,10 @@ class Selection:
 def edit_positions(positions: PositionsLike) -> Positions:
     """An edit's positions in their normal form, in which every token is None."""
     read = as_positions(positions)
-    return None if ALL in each_position(read) else read
+    if LAST in (each := each_position(read)) and REPLY in each:
+        # So that the edit touches the same tokens when the reply is read as when it was written.
+        return as_positions([LAST_OF_PROMPT if position == LAST else position for position in each])
+    return None if ALL in each else read
 
 
 def positions_text(positions: Positions) -> str:

@@ -70,6 +70,10 @@ class Skip(PositionalEdit):
     def same_across_tasks(self) -> bool:
         return self.replace == "zero"
 
+    @property
+    def fitted_at_positions(self) -> bool:
+        return self.replace == "mean"
+
     def describe(self) -> dict[str, Any]:
         heads = "" if self.heads is None else f" head {format_indices(self.heads)}"
         mean = " (mean)" if self.replace == "mean" else ""

@@ -1,10 +1,12 @@
-"""`Steer`: add a vector to an activation."""
+"""`Steer` adds a vector to an activation, and `Project` removes a direction from it."""
 
 import hashlib
 import json
 import math
+from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 from numbers import Real
 from typing import Any
 
@@ -25,15 +27,104 @@ from mechprobe.models.backend import Hooks
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
-class Steer(PositionalEdit):
+class _AlongVector(PositionalEdit):
+    """An edit that changes a site's activation along one vector."""
+
+    site: str
+    layers: tuple[int, ...] | None
+    vector: Float[Tensor, " d_model"]
+    positions: Positions
+
+    def __init__(
+        self,
+        site: str,
+        layers: int | str | Iterable[int] | None = None,
+        vector: Any = None,
+        *,
+        positions: PositionsLike = None,
+    ) -> None:
+        sites = [name for name, row in SITE_TABLE.items() if not row.axis]
+        vars(self).update(
+            site=choose(f"The site to {self._kind}", site, sites),
+            layers=None if layers is None else tuple(sorted(as_indices("layers", layers))),
+            vector=_as_vector(type(self).__name__, vector),
+            positions=edit_positions(positions),
+        )
+
+    @abstractmethod
+    def _changed(self, x: Stream, vector: Float[Tensor, " d_model"]) -> Stream:
+        """The new activation."""
+
+    @property
+    @abstractmethod
+    def _amount(self) -> str:
+        """What its name says before the vector."""
+
+    @property
+    def _kind(self) -> str:
+        return type(self).__name__.lower()
+
+    @property
+    def same_across_tasks(self) -> bool:
+        return True
+
+    def describe(self) -> dict[str, Any]:
+        digest = hashlib.sha256(self.vector.numpy().tobytes()).hexdigest()
+        where = f"{self.site} {layers_text(self.layers)}{positions_text(self.positions)}"
+        return {
+            "name": f"{self._kind} {where} {self._amount} vector {digest[:6]}",
+            "kind": self._kind,
+            "site": self.site,
+            "layers": self.layers,
+            "positions": self.positions,
+            "vector": digest,
+        }
+
+    def check(self, cfg: Any) -> None:
+        check_site(cfg, self.site, self.layers)
+        if len(self.vector) != cfg.d_model:
+            raise MechprobeError(
+                f"The {self._kind}ing vector is {len(self.vector)} wide, and {cfg.model_name} is "
+                f"{cfg.d_model}. Take the vector from this model's activations."
+            )
+
+    def bind(self, executor: Executor) -> Binding:
+        layers = self.layers or range(executor.model.cfg.n_layers)
+        selection, vector_on = Selection.of(executor.prompts, self.positions), cache(self.vector.to)
+
+        def hooks(batch: Batch) -> Hooks:
+            touched = selection.touched(batch)
+
+            def edit(x: Stream, hook: Any) -> Stream:
+                # The change is made in at least float32, and is rounded once.
+                wide = x.to(torch.promote_types(x.dtype, torch.float32))
+                return only_at(touched, self._changed(wide, vector_on(x.device, wide.dtype)), x)
+
+            return [(hook_name(self.site, layer), edit) for layer in layers]
+
+        return hooks
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _AlongVector) and self.describe() == other.describe()
+
+    def __hash__(self) -> int:
+        return hash(json.dumps(self.describe()))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.describe()['name'].partition(' ')[2]})"
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class Steer(_AlongVector):
     """Add `strength * vector` to a site's activation.
 
     Args:
         site: `resid_post`, `resid_pre`, `mlp_out` or `attn_out`.
         layers: A number, several, or text such as `"10-14"`. The default is every layer.
         vector: As wide as the model, such as a probe's `mean_difference`. It is not normalised.
-        positions: Spans, `"last"`, `"question"`, or tokens' numbers. The default is every token,
-            those of a reply too.
+        positions: Spans, `"last"`, `"question"`, or tokens' numbers. `"reply"` is what the model
+            writes, and `"last,reply"` starts at the token that predicts it. The default is every
+            token, those of a reply too.
         strength: Multiplies the vector.
 
     Raises:
@@ -45,10 +136,6 @@ class Steer(PositionalEdit):
         mp.capture(model, task, edits=[mp.Steer("resid_post", layers=[12], vector=vector)])
     """
 
-    site: str
-    layers: tuple[int, ...] | None
-    vector: Float[Tensor, " d_model"]
-    positions: Positions
     strength: float
 
     def __init__(
@@ -60,62 +147,54 @@ class Steer(PositionalEdit):
         positions: PositionsLike = None,
         strength: float = 1.0,
     ) -> None:
-        sites = [name for name, row in SITE_TABLE.items() if not row.axis]
-        vars(self).update(
-            site=choose("The site to steer", site, sites),
-            layers=None if layers is None else tuple(sorted(as_indices("layers", layers))),
-            vector=_as_vector(vector),
-            positions=edit_positions(positions),
-            strength=as_strength(strength),
-        )
-
-    @property
-    def same_across_tasks(self) -> bool:
-        return True
+        super().__init__(site, layers, vector, positions=positions)
+        vars(self).update(strength=as_strength(strength))
 
     def describe(self) -> dict[str, Any]:
-        digest = hashlib.sha256(self.vector.numpy().tobytes()).hexdigest()
-        where = f"{self.site} {layers_text(self.layers)}{positions_text(self.positions)}"
-        return {
-            "name": f"steer {where} by {self.strength:g} times vector {digest[:6]}",
-            "kind": "steer",
-            "site": self.site,
-            "layers": self.layers,
-            "positions": self.positions,
-            "strength": self.strength,
-            "vector": digest,
-        }
+        return super().describe() | {"strength": self.strength}
 
-    def check(self, cfg: Any) -> None:
-        check_site(cfg, self.site, self.layers)
-        if len(self.vector) != cfg.d_model:
-            raise MechprobeError(
-                f"The steering vector is {len(self.vector)} wide, and {cfg.model_name} is "
-                f"{cfg.d_model}. Take the vector from this model's activations."
-            )
+    def _changed(self, x: Stream, vector: Float[Tensor, " d_model"]) -> Stream:
+        return x + self.strength * vector
 
-    def bind(self, executor: Executor) -> Binding:
-        layers = self.layers or range(executor.model.cfg.n_layers)
-        selection = Selection.of(executor.prompts, self.positions)
+    @property
+    def _amount(self) -> str:
+        return f"by {self.strength:g} times"
 
-        def hooks(batch: Batch) -> Hooks:
-            def steer(x: Stream, hook: Any) -> Stream:
-                # The sum is in at least float32, and is rounded once.
-                moved = x + self.strength * self.vector.to(x.device)
-                return only_at(selection.touched(batch), moved, x)
 
-            return [(hook_name(self.site, layer), steer) for layer in layers]
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class Project(_AlongVector):
+    """Remove the direction of `vector` from a site's activation, whose part along it becomes 0.
 
-        return hooks
+    The arguments are those of `Steer`. The vector's length and sign don't matter.
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Steer) and self.describe() == other.describe()
+    Raises:
+        MechprobeError: The vector is all zeros; or when it is used, its width is not the site's.
 
-    def __hash__(self) -> int:
-        return hash(json.dumps(self.describe()))
+    Example:
+        probe = mp.fit_probes(model, task, sites="resid_post", layers=[12], positions="last").at()
+        without = mp.Project("resid_post", vector=probe.mean_difference(*probe.labels[:2]))
+        mp.reply(model, task.select([0]), max_new_tokens=8, edits=without)
+    """
 
-    def __repr__(self) -> str:
-        return f"Steer({self.describe()['name'].removeprefix('steer ')})"
+    def __init__(
+        self,
+        site: str,
+        layers: int | str | Iterable[int] | None = None,
+        vector: Any = None,
+        *,
+        positions: PositionsLike = None,
+    ) -> None:
+        super().__init__(site, layers, vector, positions=positions)
+        if not self.vector.any():
+            raise MechprobeError("The vector is all zeros, so it has no direction. Give another.")
+
+    def _changed(self, x: Stream, vector: Float[Tensor, " d_model"]) -> Stream:
+        vector = vector / vector.abs().max()  # Its square can then neither overflow nor vanish.
+        return x - (x @ vector)[..., None] * vector / (vector @ vector)
+
+    @property
+    def _amount(self) -> str:
+        return "off"
 
 
 def as_strength(strength: Any) -> float:
@@ -126,11 +205,11 @@ def as_strength(strength: Any) -> float:
     return float(number)
 
 
-def _as_vector(vector: Any) -> Float[Tensor, " d_model"]:
+def _as_vector(edit: str, vector: Any) -> Float[Tensor, " d_model"]:
     """A copy, so that the edit stays as it was described."""
     remedy = "Give one number for each of the model's dimensions, such as a probe's direction."
     if vector is None:
-        raise MechprobeError(f"Steer needs a vector. {remedy}")
+        raise MechprobeError(f"{edit} needs a vector. {remedy}")
     try:
         given = vector.detach().cpu().float().numpy() if isinstance(vector, Tensor) else vector
         values = torch.from_numpy(np.array(given, dtype=np.float32))

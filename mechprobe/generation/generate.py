@@ -29,7 +29,7 @@ _ANY_MODEL = (*_ASKING, "tries", "keep_unstated", "concurrency")
 _LEAST = dict.fromkeys(("n", "top", "words", "max_tokens", "tries", "concurrency"), 1)
 _LEAST |= {"passwords": 2, "retries": 0}
 _PATH = str | os.PathLike
-_PURPOSE = "generate writes passages for facts. For what a model says to a task, see mp.accuracy"
+_PURPOSE = "generate writes passages for facts. For what a model says to a task, see mp.reply"
 # The types that each option takes, and the remedy for any other.
 _TYPES: dict[str, tuple[Any, str]] = {
     "facts": (_PATH, f'a facts file, "facts" or "passwords". {_PURPOSE}'),

@@ -105,7 +105,8 @@ class Journal:
                 self._outputs.add(record["output"])
             elif isinstance(record["text"], str) and record["ending"] in get_args(Ending):
                 writer, stopped_by = str(record["writer"]), str(record.get("stopped_by", ""))
-                reply = Reply(record["text"], record["ending"], writer, stopped_by)
+                ids = tuple(map(int, record.get("ids", ())))
+                reply = Reply(record["text"], record["ending"], writer, stopped_by, ids)
                 self._replies[record["key"]] = (reply, int(record["max_tokens"]))
             else:
                 self.damaged += 1

@@ -91,6 +91,7 @@ class Reply:
     ending: Ending
     writer: str
     stopped_by: str = ""
+    ids: tuple[int, ...] = ()  # Its tokens, which `mp.reply` keeps.
 
 
 class Writer(Protocol):

@@ -66,6 +66,15 @@ class Cache:
         }
         return Cache(self.mask[part][:, tokens], layers)
 
+    def rows(self, rows: list[int]) -> "Cache":
+        """Some of the rows, less the padding that they all have. This cache is left empty."""
+        first = int(self.mask[rows].any(0).int().argmax())
+        kept = Cache(self.mask[rows, first:])
+        for layer in list(self.layers):  # One at a time, so that only one is ever held twice.
+            keys, values = self.layers.pop(layer)
+            kept.layers[layer] = keys[rows, first:], values[rows, first:]
+        return kept
+
     def copy(self) -> "Cache":
         """A deep copy, since a view would keep its whole batch in memory."""
         return Cache(self.mask, {n: (k.clone(), v.clone()) for n, (k, v) in self.layers.items()})

@@ -19,8 +19,12 @@ from mechprobe.locations.positions import (
     each_position,
     split_span,
 )
-from mechprobe.locations.spans import ANSWER, EVIDENCE, QUESTION, Span
+from mechprobe.locations.spans import ANSWER, EVIDENCE, PROMPT, QUESTION, REPLY, Span
 from mechprobe.prompts.encode import Prompts
+from mechprobe.tasks.task import Task
+
+# Where a reply that isn't written yet ends.
+_ENDLESS = 2**30
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,6 +98,11 @@ def locate(prompts: Prompts, positions: Positions, *, editing: bool = False) -> 
     )
 
 
+def is_implied(task: Task, span: str) -> bool:
+    """In a task with no replies, an edit's `prompt` is all of it, and its `reply` is to come."""
+    return span in (PROMPT, REPLY) and not task.replies and span not in task.spans
+
+
 def span_tokens(prompts: Prompts, name: str) -> list[Span]:
     """A span's tokens in every example, or an error that names those that lack it."""
     task = prompts.task
@@ -134,7 +143,10 @@ def _columns(prompts: Prompts, position: Position, editing: bool) -> Iterator[_C
         yield _Column(None, QUESTION, "span", list(map(Span, prompts.origins, lengths)))
     else:
         name, end = split_span(position)
-        spans = span_tokens(prompts, name)
+        if editing and is_implied(prompts.task, name) and (name, end) != (REPLY, LAST):
+            spans = [Span(0, n) if name == PROMPT else Span(n, _ENDLESS) for n in lengths]
+        else:
+            spans = span_tokens(prompts, name)
         if end:
             spans = [Span(s - 1, s) if end == LAST else Span(f, f + 1) for f, s in spans]
         yield _Column(None, position, "span", spans)

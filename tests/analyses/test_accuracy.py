@@ -10,7 +10,7 @@ import mechprobe as mp
 from mechprobe.analyses.behaviour.scores import Scores
 from mechprobe.cli import main
 from mechprobe.edits.edit import apply_edits
-from mechprobe.engine.decode import decode, reply_text
+from mechprobe.engine.decode import decode
 from mechprobe.engine.runtime import Runtime
 from mechprobe.prompts.encode import encode
 from mechprobe.storage.files import unguard_formula
@@ -92,8 +92,8 @@ def test_a_reply_that_names_a_rival_answer_too_is_flagged(llama, task):
 
 
 def test_a_reply_is_cut_at_its_first_line(llama, task):
-    ids = llama.tokenizer(" red \nQuestion: blue", add_special_tokens=False)["input_ids"]
-    assert reply_text(edited(llama, task), ids) == "red"
+    said = mp.accuracy(llama, task.select([0]), saying(llama, " red \nQuestion: blue"))
+    assert said.replies["reply"].tolist() == ["red"]
 
 
 def scored(follows, groups):

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -14,17 +14,20 @@ import torch
 import xarray as xr
 
 from mechprobe.analyses.analysis import Analysis
+from mechprobe.analyses.behaviour.answering import DEFAULT_THINKING_TOKENS, Said, reply_text, short_answers
 from mechprobe.analyses.behaviour.judging import judge
 from mechprobe.analyses.behaviour.scores import MEASURES, Scores
 from mechprobe.analyses.behaviour.summary import REPLY_PREFIX, AccuracySummary
-from mechprobe.analyses.study import Setup, Study
+from mechprobe.analyses.study import Scope, Setup, Study
+from mechprobe.arguments import as_count
 from mechprobe.edits.edit import Edit, as_edits, unseen
-from mechprobe.engine.decode import decode, reply_text
+from mechprobe.edits.selection import LAST_OF_PROMPT
+from mechprobe.engine.decode import decode
 from mechprobe.engine.executor import Executor
 from mechprobe.engine.metrics import LogitDiff, evaluate
 from mechprobe.errors import MechprobeError
-from mechprobe.locations.positions import spans_in
-from mechprobe.locations.spans import QUESTION
+from mechprobe.locations.positions import each_position, spans_in
+from mechprobe.locations.spans import QUESTION, REPLY
 from mechprobe.models.loading.load import ModelSource, load_model
 from mechprobe.prompts.answers import Answers, contrast
 from mechprobe.prompts.encode import Prompts, check_context, encode_closed_book
@@ -42,6 +45,7 @@ def accuracy(
     *,
     closed_book: bool = False,
     max_new_tokens: int = DEFAULT_NEW_TOKENS,
+    max_thinking_tokens: int = DEFAULT_THINKING_TOKENS,
     template: str | None = None,
     drop_unmatched: bool = False,
     batch_size: int | None = None,
@@ -53,12 +57,16 @@ def accuracy(
     a task of token ids, the reply is one token. Where the task has rivals, each answer's logit is
     also weighed against its rival's, at the first token where the two differ.
 
+    A model that opens with `<think>` is scored on what follows its reasoning. Its logits are
+    weighed with thinking turned off, where its chat template can do that.
+
     Args:
         model: What `load_model` returns, or anything that it takes.
         task: One task, with answers.
         edits: Interventions, applied in order.
         closed_book: Leave the evidence out, to see whether the model knew the fact.
         max_new_tokens: A reply also ends with its first line.
+        max_thinking_tokens: The room for reasoning, beside those.
         template: The prompt, with `{evidence}` and then `{question}` in it.
         drop_unmatched: Leave out the examples that lack a span which an edit needs.
         batch_size: Examples per forward pass. The default goes by their length.
@@ -77,6 +85,7 @@ def accuracy(
     analysis = Accuracy(
         closed_book=closed_book,
         max_new_tokens=max_new_tokens,
+        max_thinking_tokens=max_thinking_tokens,
         template=template,
         drop_unmatched=drop_unmatched,
     )
@@ -92,17 +101,22 @@ class Accuracy(Analysis):
 
     closed_book: bool = False
     max_new_tokens: int = DEFAULT_NEW_TOKENS
+    max_thinking_tokens: int = DEFAULT_THINKING_TOKENS
 
     maps_cells: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.max_new_tokens < 1:
-            raise MechprobeError(f"max_new_tokens can't be {self.max_new_tokens}. Give 1 or more.")
+        for option in ("max_new_tokens", "max_thinking_tokens"):
+            vars(self)[option] = as_count(option, getattr(self, option))
 
     @property
     def reads_next_token(self) -> bool:
         return False
+
+    @property
+    def writes_replies(self) -> bool:
+        return True
 
     def check(self, setup: Setup) -> None:
         check_scorable(setup.prompts, setup.cfg, self.max_new_tokens)
@@ -113,8 +127,15 @@ class Accuracy(Analysis):
         """The first `subset` is all the examples, and each of the others is a label."""
         task, excerpts = study.task, study.excerpts
         examples = unseen(task, study.edits) or list(range(len(task)))
+        direct = _without_thinking(study)
         replies = scored_replies(
-            study.executor, study.answers, examples, self.max_new_tokens, self.closed_book
+            study.executor,
+            direct.answers,
+            examples,
+            self.max_new_tokens,
+            self.closed_book,
+            self.max_thinking_tokens,
+            direct.executor,
         )
         scores, labels = Scores(replies), replies.label.to_numpy()
         table = pd.concat(
@@ -136,11 +157,43 @@ class Accuracy(Analysis):
             measures=MEASURES.values(),
             closed_book=int(self.closed_book),
             table=" ".join(table),
-            join=study.answers.join,
+            join=direct.answers.join,
+            warnings=list(_thinking_warnings(replies, study, direct)),
         )
         own = replies.loc[:, "reply":].items()
         return result.assign(
             {f"{REPLY_PREFIX}{n}": ("example", as_column(list(v))) for n, v in own}
+        )
+
+
+class _NextToken(Scope):
+    """The prompts whose next token `accuracy` reads."""
+
+    reads_next_token = writes_replies = True
+
+
+def _without_thinking(study: Study) -> Study:
+    """The study in which to read the next token. It is another only if the prompts then differ."""
+    task = study.task
+    if not (task.chat and (task.answer_ids or any(task.rivals or ()))):
+        return study
+    direct = Study(study.model, task, study.edits, _NextToken(), study.runtime)
+    return study if direct.prompts.input_ids == study.prompts.input_ids else direct
+
+
+def _thinking_warnings(replies: pd.DataFrame, study: Study, direct: Study) -> Iterator[str]:
+    yield from direct.prompts.notes
+    if "thinking" not in replies:
+        return
+    if cut_off := replies.example[replies.thinking_cut_off == 1].tolist():
+        yield (
+            f"{study.task.where_all(cut_off)}: the reasoning never ended, so these count as giving "
+            "no answer. Raise --max-thinking-tokens (max_thinking_tokens=)."
+        )
+    if "logit_diff" in replies and direct is study:
+        yield (
+            "The model reasons before it answers, and thinking wasn't turned off. So the logit "
+            "difference is read before its reasoning, where it wouldn't give the answer."
         )
 
 
@@ -160,8 +213,9 @@ def _check_closed_book(task: Task, edits: Sequence[Edit]) -> None:
     if not task.evidence:
         kind = "whole prompts" if task.has_text else "token ids"
         raise MechprobeError(f"A task of {kind} has no evidence to leave out. Drop closed_book.")
-    for span in (span for edit in edits for span in spans_in(edit.positions)):
-        if span != QUESTION:
+    used = (p for edit in edits for p in each_position(edit.positions) if p != LAST_OF_PROMPT)
+    for span in spans_in(tuple(used)):
+        if span not in (QUESTION, REPLY):
             raise MechprobeError(
                 f'A closed-book prompt has no span "{span}". Leave out closed_book, or that edit.'
             )
@@ -173,8 +227,13 @@ def scored_replies(
     examples: Sequence[int],
     most: int,
     closed_book: bool = False,
+    most_thinking: int = DEFAULT_THINKING_TOKENS,
+    direct: Executor | None = None,
 ) -> pd.DataFrame:
-    """Replies of up to `most` tokens to these examples, as `Scores.replies` holds them."""
+    """Replies of up to `most` tokens to these examples, as `Scores.replies` holds them.
+
+    Where a single next token is read, that is in the `direct` prompts, if there are any.
+    """
     task, examples = executor.prompts.task, list(examples)
     rows, labels = task.rows, task.labels or [""] * len(task)
     groups = effective_groups(task)[0] or list(map(str, range(len(task))))
@@ -182,13 +241,16 @@ def scored_replies(
     if closed_book:
         # There is one reply to each question, so the questions are the sample.
         groups = [task.question_of(i) if not task.shared_question else "" for i in range(len(task))]
-        executor, prompt_of = _without_evidence(executor, task), groups
+        executor, prompt_of, direct = _without_evidence(executor, task), groups, None
     if task.answer_ids:
-        scored = _score_ids(executor, task, examples)
+        scored = _score_ids(direct or executor, task, examples)
     else:
-        scored = _score_text(executor, examples, most, prompt_of, len(answers.opening))
+        asked = {prompt_of[example]: example for example in reversed(examples)}
+        opening = len(answers.opening)
+        said = short_answers(executor, sorted(asked.values()), most, most_thinking, opening)
+        scored = _score_text(task, {i: said[asked[prompt_of[i]]] for i in examples})
     if any(answers.rivals):
-        scored = scored.assign(**_against_rivals(executor, answers, examples))
+        scored = scored.assign(**_against_rivals(direct or executor, answers, examples))
     else:
         scored = scored.drop(columns="rival")
     columns = {
@@ -210,7 +272,7 @@ def _score_ids(executor: Executor, task: Task, examples: list[int]) -> pd.DataFr
         )
         rows.append(
             {
-                "reply": reply_text(executor, ids[i])
+                "reply": reply_text(executor.model.tokenizer, ids[i]).strip()
                 if task.has_text
                 else "".join(map(str, ids[i])),
                 "follows": float(follows),
@@ -223,14 +285,8 @@ def _score_ids(executor: Executor, task: Task, examples: list[int]) -> pd.DataFr
     return pd.DataFrame(rows)
 
 
-def _score_text(
-    executor: Executor, examples: list[int], most: int, prompt_of: Sequence[Any], opening: int
-) -> pd.DataFrame:
-    """Examples with one value in `prompt_of` have the same prompt, which is answered once."""
-    task = executor.prompts.task
-    asked = {prompt_of[example]: example for example in reversed(examples)}
-    ids = decode(executor, sorted(asked.values()), most, opening)
-    replies = [reply_text(executor, ids[asked[prompt_of[example]]]) for example in examples]
+def _score_text(task: Task, said: dict[int, Said]) -> pd.DataFrame:
+    """Judge what was said after each example's prompt."""
     # The other labels' answers to the same question. Whole prompts compete only within a group.
     contest = (
         task.groups or range(len(task))
@@ -240,10 +296,14 @@ def _score_text(
     offered: dict[Any, dict[str, Sequence[str]]] = defaultdict(dict)
     for same, label, aliases in zip(contest, task.labels, task.answers or (), strict=False):
         offered[same][label] = aliases
-    return pd.DataFrame(
-        {"reply": reply} | judge(task, example, reply, offered[contest[example]].values())
-        for example, reply in zip(examples, replies, strict=True)
+    scored = pd.DataFrame(
+        {"reply": own.answer} | judge(task, i, own.answer, offered[contest[i]].values())
+        for i, own in said.items()
     )
+    _, thinking, cut_off = zip(*said.values(), strict=True)
+    if any(thinking) or any(cut_off):
+        scored = scored.assign(thinking=thinking, thinking_cut_off=list(map(int, cut_off)))
+    return scored
 
 
 def _against_rivals(

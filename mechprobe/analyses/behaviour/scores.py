@@ -39,7 +39,8 @@ class Scores:
     it names first: `answer`, `rival`, `truth` or `other`.
 
     With rivals, `rival` is 1 where the reply names the rival first, `logit_diff` is the answer's
-    logit less the rival's, in nats, and `beats_rival` is 1 where that is above zero.
+    logit less the rival's, in nats, and `beats_rival` is 1 where that is above zero. Where the
+    model reasons first, `thinking` holds that, and `thinking_cut_off` is 1 where it never ended.
     """
 
     replies: pd.DataFrame
