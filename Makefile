@@ -6,7 +6,7 @@ RUNNABLE := .venv/runnable
 DEVICE ?= cuda
 SHAPE ?= 7b
 
-.PHONY: install demo figures gpu-check test test-all test-bridge lint lock
+.PHONY: install demo figures gpu-check test test-all test-bridge test-floors lint lock
 
 install: $(INSTALLED)
 
@@ -63,6 +63,18 @@ test-bridge: .venv/bridge/installed .venv/bridge-oldest/installed
 	PYTHONPATH="$(CURDIR)/.venv/bridge" $(PYTEST) tests/models
 	PYTHONPATH="$(CURDIR)/.venv/bridge" $(PYTEST) -m "not slow" $(HOOKING)
 	PYTHONPATH="$(CURDIR)/.venv/bridge-oldest" $(PYTEST) tests/models
+
+# The oldest release of each dependency that pyproject.toml allows, but for torch, which is too large.
+# Those of pandas and transformers need the first two named here.
+.venv/floors/installed: pyproject.toml $(INSTALLED)
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target $(@D) \
+		pytz "tokenizers<=0.23.0" \
+		$$(sed -nE '/^dependencies/,/^]/ s/^ *"([a-z0-9-]+)>=([0-9.]+).*/\1==\2/p' $< | grep -v ^torch=)
+	touch $@
+
+test-floors: .venv/floors/installed
+	PYTHONPATH="$(CURDIR)/.venv/floors" PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest tests/test_floors.py
 
 gpu-check: $(INSTALLED)
 	HF_HUB_OFFLINE=1 $(BIN)/python benchmarks/gpu_check.py --device $(DEVICE) --shape $(SHAPE)

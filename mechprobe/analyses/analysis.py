@@ -63,6 +63,8 @@ class Analysis(Scope, ABC):
     reads_activations: ClassVar[bool] = False
     # Whether its cells are sites, layers and positions.
     maps_cells: ClassVar[bool] = True
+    # Whether it fits or tests probes, so that the audit's warnings about them bear on it.
+    fits_probes: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -121,7 +123,7 @@ class Analysis(Scope, ABC):
         numbers for each cell, which `measures` describe, and may replace those made here.
         """
         units = units or study.examples()
-        groups, about = units.more["group"], study.attributes()
+        groups, about = units.more["group"], study.attributes(probes=self.fits_probes)
         found = summarize_scores(pointwise, groups, self.seed, two_sided=score.two_sided)
         about |= {"protocol": self.name, "analysis": self.name, "seed": self.seed}
         about |= study.at_positions(study.located) if axes is None else {}

@@ -14,7 +14,12 @@ import torch
 import xarray as xr
 
 from mechprobe.analyses.analysis import Analysis
-from mechprobe.analyses.behaviour.answering import DEFAULT_THINKING_TOKENS, Said, reply_text, short_answers
+from mechprobe.analyses.behaviour.answering import (
+    DEFAULT_THINKING_TOKENS,
+    Said,
+    reply_text,
+    short_answers,
+)
 from mechprobe.analyses.behaviour.judging import judge
 from mechprobe.analyses.behaviour.scores import MEASURES, Scores
 from mechprobe.analyses.behaviour.summary import REPLY_PREFIX, AccuracySummary

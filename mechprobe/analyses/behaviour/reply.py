@@ -124,7 +124,9 @@ class Replying(Scope):
             seed=int(self.seed),
         )
         if self.samples > 1 and not self.temperature:
-            raise MechprobeError("Greedy samples would all be alike. Give a temperature, such as 1.")
+            raise MechprobeError(
+                "Greedy samples would all be alike. Give a temperature, such as 1."
+            )
 
     @property
     def writes_replies(self) -> bool:
@@ -217,12 +219,18 @@ def _as_task(task: Task, study: Study, how: Replying, ids: list[list[int]]) -> T
     cut_off = [len(own) == how.max_new_tokens for own in ids]
     columns = []
     for example, text, cut in zip(examples, texts, cut_off, strict=True):
-        cells = {**(task.other_columns[example] if task.other_columns else {}), "cut_off": f"{cut:d}"}
+        cells = {
+            **(task.other_columns[example] if task.other_columns else {}),
+            "cut_off": f"{cut:d}",
+        }
         if task.answers and task.answers[example]:
             answer = take_apart(text, study.prompts.pieces[example]).answer
             cells["follows"] = f"{judge(task, example, answer, ())['follows']:.0f}"
         columns.append(cells)
-    for warning in [*study.prompts.notes, *(w for e in study.edits for w in e.warnings(study.model, task))]:
+    for warning in [
+        *study.prompts.notes,
+        *(w for e in study.edits for w in e.warnings(study.model, task)),
+    ]:
         _log.warning("Warning: %s", warning)
     return task.select(examples).with_replies(texts, ids, other_columns=columns)
 

@@ -11,11 +11,14 @@ from mechprobe.storage.formats import REPLIES, Format
 from mechprobe.summaries.figures import PALETTE, Chart, Charts, Maps, Series, colour, series_of
 from mechprobe.summaries.phrases import TEST, estimate, interval
 from mechprobe.summaries.summary import NOT_SHOWN, UNCLEAR, YES, Answer, Summary
+from mechprobe.summaries.texts import TextTable
 from mechprobe.text import plural, visible
 
 # An accuracy's result holds each column of its replies, by example, under this prefix.
 REPLY_PREFIX = "replies_"
 
+_VECTORS = {"steered": "The steering vector", "random": "A random vector of equal norm"}
+_PROMPT_SHOWN = 400
 _DOSE_PANELS = {"kl": "Damage to other tokens", "unrelated_kl": "Damage on unrelated prompts"}
 
 
@@ -114,6 +117,33 @@ class DoseSummary(Summary):
             note = f'The answer is "{about["answer"]}", and its rival "{about["rival"]}". {note}'
         note = " ".join([note, *attribute(result, "notes")])
         return {"doses": Charts("By strength", note, charts)}
+
+    def tables(self) -> dict[str, tuple[pd.DataFrame, Format]]:
+        replies = self.replies
+        return super().tables() | ({} if replies.empty else {"replies": (replies, REPLIES)})
+
+    def text_tables(self) -> list[TextTable]:
+        tables = []
+        for _, own in () if self.replies.empty else self.replies.groupby("asked"):
+            prompt, vectors = own["prompt"].iloc[0], [name for name in _VECTORS if name in own]
+            cut = "…" * (len(prompt) > _PROMPT_SHOWN) + prompt[-_PROMPT_SHOWN:]
+            rows = [[f"{x:g}", *texts] for x, *texts in own[["strength", *vectors]].values.tolist()]
+            header = ["Strength", *map(_VECTORS.__getitem__, vectors)]
+            tables.append(
+                TextTable(title="Replies by strength", prompt=cut, header=header, rows=rows)
+            )
+        return tables
+
+    @cached_property
+    def replies(self) -> pd.DataFrame:
+        """A row for each prompt that was `asked` and each strength, unless text was left out."""
+        names = {
+            n: str(n).removeprefix(REPLY_PREFIX) for n in self.result if REPLY_PREFIX in str(n)
+        }
+        if not names or not any(self.result.replies_prompt.values):
+            return pd.DataFrame()
+        table = self.result[list(names)].to_dataframe(["asked", "strength"])
+        return table.rename(columns=names).reset_index()
 
     def method(self) -> str:
         return self.result.attrs["steer"]
