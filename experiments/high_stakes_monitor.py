@@ -19,17 +19,20 @@ def main(
     chats: Path,
     /,
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
-    layers: str = "3,7,11",
+    layers: str = "3,7",
     every: int = 3,
+    chats_every: int = 2,
     out: Path = Path("figures"),
 ) -> None:
-    """Fit on one in `every` of the prompts' groups. Test out of fold, and on all the chats."""
+    """Fit on one in `every` of the prompts' groups. Test out of fold, and on a share of the chats."""
     loaded = mp.load_model(model)
     (fitted,) = mp.read_tasks(prompts, prompt="inputs", label="labels", group="pair_id", chat=True)
     kept = set(list(dict.fromkeys(fitted.groups))[::every])
     tasks = {
         "prompts": fitted.select([group in kept for group in fitted.groups]),
-        "chats": mp.read_tasks(chats, messages="inputs", label="labels")[0],
+        "chats": mp.read_tasks(chats, messages="inputs", label="labels")[0].select(
+            slice(None, None, chats_every)
+        ),
     }
     acts = {
         name: mp.capture(loaded, task, "resid_post", layers, "user,last", progress=True)
