@@ -10,6 +10,7 @@ from .analyses.capture import activations_of, capture
 from .analyses.comparing.compare import compare
 from .analyses.erasure.erasure import Erasure, erasure
 from .analyses.lens.lens import Lens, lens
+from .analyses.monitoring.monitor import Monitor, monitor
 from .analyses.patching.patch import Patch, patch
 from .analyses.probing.probe import Probe, probe
 from .analyses.summaries import summary_of

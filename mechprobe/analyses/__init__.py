@@ -10,5 +10,6 @@ ANALYSES = {
     "lens": "Lens",
     "accuracy": "Accuracy",
     "dose_response": "DoseResponse",
+    "monitor": "Monitor",
     "erasure": "Erasure",
 }

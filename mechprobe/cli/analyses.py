@@ -17,6 +17,7 @@ from mechprobe.errors import MechprobeError
 from mechprobe.locations.positions import LAST
 from mechprobe.locations.spans import QUESTION
 from mechprobe.probes.protocols import check_protocol
+from mechprobe.stats.operating_point import DEFAULT_FPR
 
 if TYPE_CHECKING:
     from mechprobe.sweeps.outcome import Sweep
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 # Flags of probe that reach the analysis in another form, or not at all.
 _OWN = ("only_controls", "false_answer", "patch_method", "test", "erase", "keep_activations")
 _WITHOUT_MODEL = {"tasks", "out", "protocol", "seed", "controls", "only_controls", "memory_gb"}
+_WITHOUT_MODEL |= {"fpr", "positive"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,8 +39,10 @@ class Probe(Command):
     where: OmitArgPrefixes[Where] = Where()
     # Any of calibrated, paper and paper-code. One capture serves them all.
     protocol: tuple[str, ...] = ("calibrated",)
-    controls: bool = False  # Add shuffled labels, random weights, a bag of tokens, prompt length.
-    # Add just these: shuffled_labels, random_weights, beyond_tokens, bag_of_tokens, prompt_length.
+    # Add shuffled labels, random weights, a bag of tokens, prompt length and the token itself.
+    controls: bool = False
+    # Add just these: shuffled_labels, random_weights, beyond_tokens, bag_of_tokens, prompt_length,
+    # token_identity.
     only_controls: tuple[str, ...] = ()
     # One for each task. Also map the task with this in place of its true answer. If that reads the
     # same, the map shows which word was named, and not whether it is true.
@@ -54,6 +58,10 @@ class Probe(Command):
     # The tokens to erase at, as in --positions. The default is the question, or the last token
     # where there is none. all takes in the evidence and the answer.
     erase_positions: str | None = None
+    fpr: float = DEFAULT_FPR  # The share of false positives at which recall is measured.
+    # The label whose AUROC and recall are given. Of two, the default is the second in sorted order.
+    # Of more, it is the mean over all.
+    positive: str | None = None
     keep_activations: bool = False  # Save each capture in the output folder.
 
     def read(self) -> "list[mp.ProbeTask]":
@@ -84,7 +92,8 @@ class Probe(Command):
             raise MechprobeError(f"--test needs --protocol {PROTOCOL}.")
         warn_of(tested := [task for source in self.test for task in self.reading.read(source)])
         shared = {field.name: options.get(field.name) for field in dataclasses.fields(Scope)}
-        return [*analyses, *(mp.Transfer(**shared, seed=self.seed, test=task) for task in tested)]
+        shared |= {"seed": self.seed, "fpr": self.fpr, "positive": self.positive}
+        return [*analyses, *(mp.Transfer(**shared, test=task) for task in tested)]
 
     def run(self) -> int:
         for name in self.protocol:
@@ -97,7 +106,8 @@ class Probe(Command):
             if name not in _WITHOUT_MODEL and (name, value) != ("positions", QUESTION):
                 raise MechprobeError(
                     f"Kept activations are probed as they were captured, so {flag(name)} doesn't "
-                    "apply. They take --protocol, --seed, --controls and --memory-gb."
+                    "apply. They take --protocol, --seed, --controls, --fpr, --positive "
+                    "and --memory-gb."
                 )
 
         from mechprobe.cli.output import print_warnings
@@ -116,7 +126,7 @@ def demo(out: Path = Path("runs/demo")) -> int:
         out: Where to write the results.
     """
     # Random weights would cost a second map, and the bits beyond the tokens a third.
-    cheap = ("bag_of_tokens", "prompt_length")
+    cheap = ("bag_of_tokens", "prompt_length", "token_identity")
     return Probe(tasks=("passwords",), out=out, only_controls=cheap, patch=True, max_pairs=24).run()
 
 
@@ -170,6 +180,56 @@ class Accuracy(Command):
         status = super().show(done)
         print_pooled_scores(done)
         return status
+
+
+@dataclass(frozen=True, kw_only=True)
+class DoseResponse(Command):
+    """Try --steer at several strengths, beside random vectors: its effect, damage and replies.
+
+    The effect is on the logit difference of --answer and --rival, or else the KL divergence.
+    """
+
+    name = "dose_response"
+    strengths: tuple[float, ...] = ()  # Multiples of the vector. The default is -2 to 2.
+    metric: str | None = None  # As for patch.
+    random: int = 5  # How many random vectors of the same norm to try.
+    unrelated: str | None = None  # A file of prompts to leave alone, read in the same way.
+    replies: int = 3  # For how many examples the report shows a reply at each strength.
+    max_new_tokens: int = 32  # Where those replies are cut off.
+
+    def analyses(self, tasks: "Sequence[mp.ProbeTask]") -> "list[mp.Analysis]":
+        if self.editing.steer is None or self.editing.strength:
+            raise MechprobeError("Give a probes file with --steer, and any --strengths to try.")
+        options = self.options() | {"metric": read_metric(self.metric)}
+        steer = mp.Steer(**self.editing.along(self.editing.steer))
+        aside = self.reading.read(self.unrelated) if self.unrelated else [None]
+        return [mp.DoseResponse(**options | {"unrelated": task}, steer=steer) for task in aside]
+
+    def edit_sets(self) -> "list[list[mp.Edit]]":
+        """The analysis itself steers."""
+        return [[e for e in own if not isinstance(e, mp.Steer)] for own in super().edit_sets()]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Monitor(Command):
+    """Score every token with a kept probe, and colour the best and worst transcripts."""
+
+    name = "monitor"
+    probe: Path  # A probes file, as fit-probes writes it. --probe-at chooses one of several.
+    # The one position that gives each example its score. The default is the probe's own.
+    positions: str | None = None
+    positive: str | None = None  # The label to score. Of two, the default is the second.
+    # The share of false positives at which recall is measured. The default is the probe's own.
+    fpr: float | None = None
+
+    def analyses(self, tasks: "Sequence[mp.ProbeTask]") -> "list[mp.Analysis]":
+        probe = self.editing.probe(self.probe)
+        return [mp.Monitor(**self.options() | {"probe": probe}).suited_to(tasks)]
+
+    def edit_sets(self) -> "list[list[mp.Edit]]":
+        edits = self.editing.steer or self.editing.project
+        at = self.editing.probe_at if edits else None
+        return dataclasses.replace(self.editing, probe_at=at).edit_sets()
 
 
 def _pairs(text: str) -> list[tuple[int, int]]:

@@ -5,12 +5,15 @@ import runpy
 from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import mechprobe as mp
 from mechprobe.arguments import as_indices
 from mechprobe.errors import MechprobeError
 from mechprobe.models import DEFAULT_MODEL
+
+if TYPE_CHECKING:
+    from mechprobe.analyses.transfer.frozen import KeptProbe
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,17 @@ class Editing:
     skip: tuple[str, ...] = ()
     replace: Literal["zero", "mean"] = "zero"  # What stands in for a skipped output.
     adapter: Path | None = None  # A saved adapter, added to every run but that of --skip none.
+    # A probes file. Adds the difference of two labels' means, at its probe's site and layer.
+    steer: Path | None = None
+    project: Path | None = None  # A probes file. Removes the direction of that difference.
+    strength: tuple[float, ...] = ()  # Multiplies what --steer adds. A run for each value.
+    # Which probe of a file, as in resid_post:12:last. Parts with one choice may be left empty.
+    probe_at: str | None = None
+    # The two labels: from the first, towards the second. Of two, the default is their order.
+    between: tuple[str, ...] = ()
+    edit_layers: str | None = None  # Steer or project at these layers instead, such as 0-29.
+    # The tokens to steer or project at, such as reply or last,reply. The default is all.
+    edit_positions: str | None = None
 
     def edit_sets(self) -> "list[list[mp.Edit]]":
         """The edits of each run."""
@@ -60,12 +74,49 @@ class Editing:
         if self.adapter is not None and set(self.skip) == {"none"}:
             raise MechprobeError("--skip none is the intact model. Leave it out to use --adapter.")
         repair: list[mp.Edit] = [] if self.adapter is None else [mp.load_adapter(self.adapter)]
-        return [
-            [*(parse_skip(part, self.replace) for part in text.split("+")), *repair]
-            if text != "none"
-            else []
+        for name in ("strength", "between", "edit_layers", "edit_positions", "probe_at"):
+            if getattr(self, name) and not (self.steer or (self.project and name != "strength")):
+                raise MechprobeError(f"{flag(name)} needs a probes file. Give one with --steer.")
+        projected = [mp.Project(**self.along(self.project))] if self.project else []
+        along = self.along(self.steer) if self.steer else {}
+        steered = [[mp.Steer(**along, strength=s)] for s in self.strength or [1] if along] or [[]]
+        skips = [
+            [parse_skip(part, self.replace) for part in text.split("+")]
             for text in self.skip
-        ] or [repair]
+            if text != "none"
+        ]
+        others = [*repair, *projected]
+        edited = [[*skip, *others, *steer] for skip in skips or [[]] for steer in steered]
+        if "none" in self.skip:
+            edited = [edits for edits in edited if edits]
+            edited.insert(self.skip.index("none") * len(steered), [])
+        return edited
+
+    def probe(self, file: Path) -> "KeptProbe":
+        """The probe of a file that --probe-at names."""
+        site, layer, position = [*(self.probe_at or "").split(":", 2), "", ""][:3]
+        probes, number = mp.load_probes(file), position.lstrip("-").isdecimal()
+        try:
+            layers = as_indices("The layer", layer) if layer else [None]
+            if layers[1:]:
+                raise MechprobeError("Name one layer.")
+            return probes.at(site or None, layers[0], int(position) if number else position or None)
+        except MechprobeError as error:
+            raise MechprobeError(
+                f"{file}: {error} Choose its probe with --probe-at SITE:LAYER:POSITION."
+            ) from None
+
+    def along(self, file: Path) -> dict[str, Any]:
+        """The arguments of an edit along the difference of two labels' means in a probes file."""
+        probe = self.probe(file)
+        if len(labels := self.between or probe.labels) != 2:
+            raise MechprobeError(f"Give --between two labels of {file}: {list(probe.labels)}.")
+        return {
+            "site": probe.site,
+            "layers": probe.layer if self.edit_layers is None else self.edit_layers,
+            "vector": probe.mean_difference(*labels),
+            "positions": self.edit_positions,
+        }
 
 
 @dataclass(frozen=True)

@@ -66,8 +66,8 @@ class Edit(ABC):
         unwritten = REPLY in spans_in(self.positions) and is_implied(prompts.task, REPLY)
         if unwritten and self.fitted_at_positions:
             raise MechprobeError(
-                f'The edit "{self.describe()["name"]}" is fitted at its positions, and the task has '
-                "no replies yet. Leave its positions out, or give a task that mp.reply returned."
+                f'The edit "{self.describe()["name"]}" is fitted at its positions, and the task '
+                "has no replies yet. Leave those out, or give a task that mp.reply returned."
             )
 
     def warnings(self, model: Model, task: Task) -> Iterator[str]:

@@ -48,7 +48,7 @@ class Selection:
         return cls(ranges - origins[:, None, None], positions is None, ends)
 
     def reaches(self, prompts: Prompts) -> bool:
-        """Whether it has any token of the prompts, and not only those of a reply that is to come."""
+        """Whether it has any token of the prompts, and not only those of a reply to come."""
         return any(map(operator.lt, self.starts(prompts), prompts.lengths))
 
     def in_prompts(self) -> "Selection":

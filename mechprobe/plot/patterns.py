@@ -1,4 +1,4 @@
-"""The attention view on its own, for notebooks."""
+"""The report's circuitsvis views on their own, for notebooks."""
 
 import html
 from dataclasses import dataclass, field
@@ -21,6 +21,7 @@ class AttentionView:
     """A whole offline page, which Jupyter shows inline."""
 
     page: str = field(repr=False)
+    title: str = "Attention"
 
     def save(self, path: PathLike) -> None:
         """Write the view as an HTML file."""
@@ -30,7 +31,7 @@ class AttentionView:
     def _repr_html_(self) -> str:
         # A frame keeps the view's styles and ids apart from the notebook's, and from other views'.
         style, page = "width:100%;height:640px;border:0", html.escape(self.page)
-        return f'<iframe title="Attention" style="{style}" srcdoc="{page}"></iframe>'
+        return f'<iframe title="{self.title}" style="{style}" srcdoc="{page}"></iframe>'
 
 
 def attention(
@@ -75,3 +76,29 @@ def attention(
         attention=fit_attention(pack_attention(result), _ROOM),
     )
     return AttentionView(page)
+
+
+def transcripts(result: xr.Dataset) -> AttentionView:
+    """Show a monitor's best and worst transcripts, with each token coloured by circuitsvis.
+
+    For examples of your own choice, select them first: `scores.isel(example=[3])`.
+
+    Returns:
+        A view that shows in a notebook. Its `save` writes a page.
+
+    Raises:
+        MechprobeError: The result is not a monitor's, or its text was left out.
+
+    Example:
+        probes = mp.fit_probes(model, task, sites="resid_post", layers=[12], positions="last")
+        scores = mp.monitor(probes, model, task, positive=probes.labels[0])
+        mp.plot.transcripts(scores).save("transcripts.html")
+    """
+    summary = summary_of(result)
+    if not (shown := summary.transcripts()):
+        raise MechprobeError("The result holds no transcripts. Give one from mp.monitor.")
+    title, setting = summary.headings()
+    page = template("transcripts.html").render(
+        title=title, setting=setting, data=script_json(shown)
+    )
+    return AttentionView(page, "Transcripts")

@@ -5,7 +5,7 @@ from typing import TypedDict
 
 
 class TextTable(TypedDict):
-    """A table of texts, under a title and the `prompt` that they answer. A row's first cell names it."""
+    """Texts, under a title and the `prompt` that they answer. A row's first cell names it."""
 
     title: str
     prompt: str

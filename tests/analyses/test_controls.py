@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 
 import numpy as np
 import pytest
@@ -72,3 +73,20 @@ def test_each_stage_is_named(llama, task, capsys):
     lines = capsys.readouterr().err.splitlines()
     assert len(lines) == len(set(lines))
     assert "Control random_weights: capturing..." in lines
+
+
+def test_an_embedding_is_not_more_than_the_token_that_is_read(llama):
+    words = ["red", "green", "blue", "door", "note", "password"]
+    orders = list(itertools.permutations(words, 6))[::6]
+    task = mp.ProbeTask(
+        prompts=[" ".join(order[::-1]) for order in orders],
+        labels=[str(words.index(order[0]) % 2) for order in orders],
+    )
+    cell = {"sites": "resid_pre", "layers": 0, "positions": "last"}
+    saved = mp.capture(llama, task, **cell)
+    for result in (mp.probe(llama, task, controls=True, **cell), mp.probe(saved, controls=True)):
+        bits = result.baseline_bits.to_series()
+        assert bits.bag_of_tokens < 0.5 < 0.95 < result.bits.item() <= bits.token_identity + 1e-3
+        assert "more than the text? Yes" not in mp.summary_of(result).line()
+    lacking = mp.probe(saved, controls=["bag_of_tokens", "beyond_tokens"])
+    assert "more than the text? Unclear" in mp.summary_of(lacking).line()

@@ -46,6 +46,12 @@ def _steering(model, task):
     return mp.dose_response(model, task, steer, [1], random=1).pointwise
 
 
+def _replies(model, task):
+    edit = mp.Project("resid_post", [1], torch.linspace(-1, 1, 32), positions="last,reply")
+    greedy, sampled = (mp.reply(model, task.select(range(4)), 3, t, edits=edit) for t in (0, 1))
+    return [token for ids in (*greedy.reply_ids, *sampled.reply_ids) for token in ids]
+
+
 ANALYSES = {
     "capture": lambda m, t: mp.capture(m, t, positions=["answer", "question"]).values,
     "edits": _edited,
@@ -66,6 +72,8 @@ ANALYSES = {
     "patched neurons": lambda m, t: mp.patch(m, t, "neuron", [1], "last", max_pairs=2).pointwise,
     "transfer": lambda m, t: mp.transfer(mp.fit_probes(m, t, **CELLS), m, t).bits,
     "steering": _steering,
+    "replies": _replies,
+    "monitor": lambda m, t: mp.monitor(mp.fit_probes(m, t, "mlp_out", 0, "last"), m, t).token_score,
 }
 
 
@@ -81,5 +89,7 @@ def differences(device, design="llama"):
             yield (
                 name,
                 share,
-                BITS_TOLERANCE if name in ("probe and controls", "transfer") else TOLERANCE,
+                BITS_TOLERANCE
+                if name in ("probe and controls", "transfer", "monitor")
+                else TOLERANCE,
             )

@@ -23,6 +23,11 @@ def transfer_by_task(model, task, edits):
     return mp.transfer_by_task(model, [task, replace(task, name="again")], layer=1, edits=edits)
 
 
+def monitor(model, task, edits):
+    probes = mp.fit_probes(model, task, "resid_post", 2, "last")
+    return mp.monitor(probes, model, task, positive="red", edits=edits)
+
+
 def adapted(model, task, edits):
     adapter = mp.fit_adapter(model, task, [SKIP], steps=2)
     return mp.accuracy(model, task, [adapter, *edits], max_new_tokens=2)
@@ -47,6 +52,7 @@ RUNS = {
     ),
     "erasure": partial(mp.erasure, erase=mp.Erase(layers=[1, 2], positions="last")),
     "adapter": adapted,
+    "monitor": monitor,
 }
 
 

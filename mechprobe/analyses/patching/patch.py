@@ -13,7 +13,7 @@ from mechprobe.analyses.patching.alignment import Alignment, Together
 from mechprobe.analyses.patching.attribution import Screened, screen, screening_tokens
 from mechprobe.analyses.patching.pairs import MODES, Pair, as_pairs, pair_axis, pair_up
 from mechprobe.analyses.patching.patcher import BATCH, RECORDING, Patcher
-from mechprobe.analyses.patching.shares import distinguishes, pointwise_shares
+from mechprobe.analyses.patching.shares import distinguishes
 from mechprobe.analyses.scoring import MetricLike, change_in, check_metric
 from mechprobe.analyses.study import Edits, Setup, Study
 from mechprobe.arguments import as_indices, choose
@@ -21,7 +21,7 @@ from mechprobe.engine.runtime import DEFAULT_MEMORY_GB
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.positions import PositionsLike, as_positions, each_position
 from mechprobe.models.loading.load import ModelSource
-from mechprobe.stats.intervals import interval
+from mechprobe.stats.intervals import ratio_interval
 from mechprobe.tasks.task import Task
 
 METHODS = ("exact", "screened")
@@ -196,9 +196,7 @@ class Patch(Analysis):
     def mapped(self, study: Study, patcher: Patcher, screened: Screened) -> xr.Dataset:
         """What those scores say of each cell."""
         aligned, pairs = patcher.aligned, patcher.aligned.pairs
-        shares = interval(
-            pointwise_shares(patcher.scores, patcher.total, patcher.blank()), pairs.groups
-        )
+        shares = ratio_interval(patcher.scores, patcher.total, pairs.groups)
         values = dict(zip(("share", "share_low", "share_high"), shares, strict=True))
         values["measured"] = screened.measured
         about = patcher.study.at_positions(aligned.located) | {

@@ -10,7 +10,15 @@ from mechprobe.analyses.erasure.summary import erasure_charts, used_by_erasure
 from mechprobe.analyses.patching.summary import PatchSummary
 from mechprobe.results.cells import Cell, last_index, ranked
 from mechprobe.results.measures import VERDICT
-from mechprobe.results.reading import Column, columns, control_map, controls, part, passing
+from mechprobe.results.reading import (
+    Column,
+    columns,
+    control_map,
+    controls,
+    measure_of,
+    part,
+    passing,
+)
 from mechprobe.results.schema import attribute
 from mechprobe.summaries.figures import Charts, Maps, Scatter
 from mechprobe.summaries.phrases import TEST, along, count_passing, estimate, fit, interval, region
@@ -18,11 +26,16 @@ from mechprobe.summaries.summary import NOT_SHOWN, NOT_TESTED, UNCLEAR, USED, YE
 from mechprobe.text import plural, visible
 
 HELD, MORE = "Is it held?", "Is it more than the text?"
-_BASELINES = {"bag_of_tokens": "a bag of tokens", "prompt_length": "the prompt's length"}
+_BASELINES = {
+    "bag_of_tokens": "a bag of tokens",
+    "prompt_length": "the prompt's length",
+    "token_identity": "the token that is read",
+}
 BEYOND = {"beyond_tokens": "the bag of tokens", "beyond_baselines": "the baselines"}
 # From this many cells that tie, the answer names their region and no winner.
 _REGION = 4
 _MOST_SCATTERS = 8
+_RATES = ("auroc", "recall", "fixed_recall", "fixed_fpr")
 
 
 class ProbeSummary(Summary):
@@ -168,12 +181,26 @@ def _held(result: xr.Dataset) -> Answer:
         text = f"A probe reads most at {best}: {reading}."
         details[:0] = [f"{others} The best of many tends to read high."] if tied.size > 1 else []
     details[:0] = [f"{count_passing(result)} {TEST}.", *_last_token(result)]
+    details += rates(result, best)
     if "shuffled_labels" in controls(result):
         if passing(shuffled := control_map(result, "shuffled_labels")).any():
             text += f" But with shuffled labels, {count_passing(shuffled)}: distrust this map"
             return Answer(HELD, UNCLEAR, f"{text} until another seed clears it.", details)
         details.append("With shuffled labels, no cell passes.")
     return Answer(HELD, YES, text, details)
+
+
+def rates(result: xr.Dataset, cell: Cell) -> list[str]:
+    """A probe's rates as a detector. With too few negatives, a note stands in for them."""
+    if "recall" not in result or result.attrs["negatives"] * result.attrs["fpr"] < 1:
+        return []
+    at, parts = result.sel(cell.where), []
+    for name in (name for name in _RATES if name in at and np.isfinite(at[name])):
+        measure = measure_of(result, name)
+        form = f".{measure.decimals or 0}%" if measure.percent else ".2f"
+        value, low, high = (float(at[f"{name}{end}"]) for end in ("", "_low", "_high"))
+        parts.append(f"{measure.title}: {value:{form}} ({interval(low, high, form)}).")
+    return [" ".join([f"As a detector, at {cell}.", *parts])] if parts else []
 
 
 def _ties(result: xr.Dataset, best: Cell) -> xr.DataArray:
@@ -209,7 +236,7 @@ def _more_than_text(result: xr.Dataset) -> Answer:
         bits = result.baseline_bits.to_series()
         name = _BASELINES.get(bits.idxmax(), f'"{visible(str(bits.idxmax()))}"')
         signs.append(best.low > bits.max())
-        told.append(f"With no model, {name} gives {bits.max():z.2f} bits.")
+        told.append(f"On its own, {name} gives {bits.max():z.2f} bits.")
     for name in (name for name in controls(result) if name in BEYOND):
         (most,) = ranked(control_map(result, name), 1)
         signs.append(most.passes)
@@ -220,6 +247,14 @@ def _more_than_text(result: xr.Dataset) -> Answer:
             else f"No cell is shown to add anything to {BEYOND[name]}."
         )
     verdict = (YES if all(signs) else UNCLEAR) if best.passes and any(signs) else NOT_SHOWN
+    # An embedding passes the other controls wherever the label belongs to the token that is read.
+    if (
+        verdict == YES
+        and result.attrs.get("prompt")
+        and "token_identity" not in result.get("baseline", ())
+    ):
+        verdict = UNCLEAR
+        told.append("The token that is read may give as much: the control token_identity tests it.")
     if not signs:
         verdict = NOT_TESTED
         told = ["The wording alone may account for any bits. --controls (controls=True) tests it."]

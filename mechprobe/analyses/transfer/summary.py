@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from mechprobe.analyses.probing.summary import prediction_figures
+from mechprobe.analyses.probing.summary import prediction_figures, rates
 from mechprobe.arguments import choose
 from mechprobe.results.cells import Cell, ranked
 from mechprobe.results.measures import OUTCOME
@@ -19,7 +19,7 @@ _MOST_TARGETS = 3
 
 class TransferSummary(Summary):
     analysis = "transfer"
-    limit = "Bits below zero mean confident mistakes: a miscalibrated or reversed probe."
+    limit = "Bits below zero are worse than a constant guess: a miscalibrated or reversed probe."
 
     def ask(self) -> list[Answer]:
         result, question = self.result, "Does it transfer?"
@@ -35,6 +35,7 @@ class TransferSummary(Summary):
             counts.append(f"{title} at {int(cells.sum()):,} of {size}{where}")
             cell = self._clearest(name)
             details.append(f"It {title} at {cell}: {estimate(result, cell)}{fit(result, cell)}.")
+        details += rates(result, self.leading_cell)
         verdict = _VERDICTS[found[0]] if len(found) == 1 else "It depends on the cell"
         return [Answer(question, verdict, f"{probe} {joined(counts)}.", details)]
 
@@ -44,7 +45,9 @@ class TransferSummary(Summary):
 
     def outcomes(self, measure: str | None = None) -> Maps:
         """The outcomes beside a measure, which has a map for each numeric target."""
-        known = [name for name in (*_RANKINGS, "accuracy", "bits", "r2") if name in self.result]
+        known = [
+            name for name in (*_RANKINGS, "accuracy", "recall", "bits", "r2") if name in self.result
+        ]
         measure = choose("measure", measure or known[0], known)
         own = [(c.measure.title, n) for n, c in self.columns.items() if c.values.name == measure]
         maps = dict([("Outcome", "outcome"), *own[:_MOST_TARGETS]])

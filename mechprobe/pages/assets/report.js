@@ -2,6 +2,7 @@
 
 const [runMenu, mapMenu, maps, aside] = ["run", "map", "heatmaps", "aside"].map(byId);
 const attentionView = new AttentionView(byId("attention"), chooseHead);
+const transcriptsView = new TranscriptsView(byId("transcripts"));
 let state = null;
 let drawn = {};
 let drawing = Promise.resolve();
@@ -44,6 +45,7 @@ async function draw() {
 
 function showText(run) {
   const index = RUN_IDS.indexOf(run.id);
+  transcriptsView.show(run.transcripts);
   for (const part of document.querySelectorAll("[data-run]")) part.hidden = part.dataset.run !== run.id;
   document.querySelectorAll("#overview tbody tr").forEach((row, i) => {
     row.setAttribute("aria-current", i === index);

@@ -1,0 +1,1 @@
+"""A kept probe as a monitor, which scores every token."""
