@@ -24,7 +24,7 @@ def main(
     chats_every: int = 2,
     out: Path = Path("figures"),
 ) -> None:
-    """Fit on one in `every` of the prompts' groups. Test out of fold, and on a share of the chats."""
+    """Fit on one in `every` of the prompts' groups. Test out of fold, and on the chats."""
     loaded = mp.load_model(model)
     (fitted,) = mp.read_tasks(prompts, prompt="inputs", label="labels", group="pair_id", chat=True)
     kept = set(list(dict.fromkeys(fitted.groups))[::every])

@@ -36,8 +36,9 @@ class MonitorSummary(Summary):
             text = f"That takes examples with and without the probe's label. {mean}"
             return [Answer(question, NOT_TESTED, text, details)]
         text = (
-            f'At {at}, the AUROC for "{visible(about["positive"])}" is {self._rate("auroc", ".2f")}. '
-            f"Recall at {100 * about['fpr']:g}% false positives is {self._rate('recall')}."
+            f'At {at}, the AUROC for "{visible(about["positive"])}" is '
+            f"{self._rate('auroc', '.2f')}. Recall at {100 * about['fpr']:g}% false positives is "
+            f"{self._rate('recall')}."
         )
         if "fixed_recall" in result:
             text += (
@@ -70,8 +71,8 @@ class MonitorSummary(Summary):
         reach = float(np.quantile(sizes, _FULL_COLOUR)) or 1
         less = f", less the fitted mean of {self.score.centre:.3g}" * bool(self.score.centre)
         note = (
-            f"{self.score.title} at each token{less}: orange is above zero and blue below, and full "
-            f"colour is {reach:.3g}. Point at a token for its number. {self.limit}"
+            f"{self.score.title} at each token{less}: orange is above zero and blue below, and "
+            f"full colour is {reach:.3g}. Point at a token for its number. {self.limit}"
         )
         best = "auroc" in self.result or "example_target" in self.result
         title = f"The {'best and worst' if best else 'highest and lowest'} transcripts"
