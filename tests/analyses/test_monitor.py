@@ -34,7 +34,7 @@ def test_every_token_has_the_probes_log_odds(llama, reference, probes, others):
         logits = oracle.run(reference, ids)[0][0, 1] @ weight.T + bias
         own = scores.isel(example=example).dropna("token_index")
         np.testing.assert_allclose(own.token_score, logits[:, 1] - logits[:, 0], atol=1e-3)
-        assert "".join(own.token_text.values) == f"<s>{others.prompts[example]}"
+        assert "".join(own.token_text.values).replace("…", "") == f"<s>{others.prompts[example]}"
     pooled = probe.log_odds(acts.values.flatten(1))[:, 1]
     np.testing.assert_allclose(scores.example_score, pooled, atol=1e-3)
     assert scores.auroc == pytest.approx(roc_auc_score(np.equal(others.labels, "red"), pooled))
@@ -59,7 +59,7 @@ def test_the_worst_transcripts_are_the_mistakes(llama, probes, others):
     shown = mp.summary_of(scores).transcripts()["examples"]
     for first, side, choose in ((0, red, max), (2, ~red, min), (4, red, min), (6, ~red, max)):
         example = own.tolist().index(choose(own[side]))
-        assert "".join(shown[first]["tokens"]) == f"<s>{others.prompts[example]}"
+        assert "".join(shown[first]["tokens"]).replace("…", "") == f"<s>{others.prompts[example]}"
         assert shown[first]["title"].startswith("Best" if first < 4 else "Worst")
 
 
