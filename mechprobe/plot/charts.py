@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from scipy.special import stdtrit
 
 from mechprobe.analyses.probing.summary import prediction_figures
-from mechprobe.analyses.summaries import summary_of
+from mechprobe.analyses.summaries import leading_at, summary_of
 from mechprobe.errors import MechprobeError
 from mechprobe.plot.canvas import (
     add_legend,
@@ -25,7 +25,6 @@ from mechprobe.plot.canvas import (
     new_figure,
     tick_layers,
 )
-from mechprobe.results.cells import narrow, ranked
 from mechprobe.results.reading import edit_names
 from mechprobe.summaries.figures import (
     Chart,
@@ -69,7 +68,7 @@ def curves(result: Any) -> Figure:
         found = f"These have {' and '.join(sorted(labels))}" if labels else "There are none"
         raise MechprobeError(f"curves draws results that have one score. {found}.")
     if len(summaries) == 1:
-        return draw_charts(replace(Summary.curves(summaries[0]), note=""), summaries[0].headings())
+        return draw_own_charts(summaries[0], Summary.curves(summaries[0]))
     return _together(summaries, is_sweep)
 
 
@@ -136,12 +135,18 @@ def predictions(
         mp.plot.predictions(mp.probe(mp.as_activations(x, x[:, 0] + x[:, 1], numeric=True)))
     """
     summary = summary_of(result)
-    (cell,) = ranked(narrow(summary.result, site, layer, position), 1)
+    cell = leading_at(summary.result, site, layer, position)
     if not (found := prediction_figures(summary.result, cell)):
         raise MechprobeError(
             "The result has no numeric predictions. Probe a task that was read with --target."
         )
-    return draw_charts(found["predictions"], summary.headings())
+    return draw_own_charts(summary, found["predictions"])
+
+
+def draw_own_charts(summary: Summary, charts: Charts) -> Figure:
+    """One figure of a result's charts, under its headings and above its caveat."""
+    note = " ".join(filter(None, [charts.note, summary.small_print()]))
+    return draw_charts(replace(charts, note=note), summary.headings(charts.protocol))
 
 
 def draw_charts(charts: Charts, headings: Sequence[str]) -> Figure:
@@ -180,7 +185,7 @@ def _named(result: xr.Dataset, name: str, refusal: str) -> Figure:
     summary = summary_of(result)
     if not isinstance(charts := summary.figures().get(name), Charts):
         raise MechprobeError(refusal)
-    return draw_charts(charts, summary.headings(charts.protocol))
+    return draw_own_charts(summary, charts)
 
 
 def _together(summaries: Sequence[Summary], over_tasks: bool) -> Figure:

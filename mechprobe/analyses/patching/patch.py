@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import torch
 import xarray as xr
@@ -199,7 +199,7 @@ class Patch(Analysis):
         shares = ratio_interval(patcher.scores, patcher.total, pairs.groups)
         values = dict(zip(("share", "share_low", "share_high"), shares, strict=True))
         values["measured"] = screened.measured
-        about = patcher.study.at_positions(aligned.located) | {
+        about: dict[str, Any] = patcher.study.at_positions(aligned.located) | {
             "prompt": "".join(patcher.study.prompts.pieces[pairs.recipients[0]]),
             "warnings": pairs.warnings,
             "method": self.method,
