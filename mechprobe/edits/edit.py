@@ -40,6 +40,10 @@ class Edit(ABC):
         """Whether it is fitted to the task's activations at its positions."""
         return False
 
+    def positions_used(self) -> list[Positions]:
+        """All that must be found in each prompt."""
+        return [self.positions]
+
     def shareable(self, prompts: Prompts) -> list[int] | None:
         """Per example, the leading tokens that it treats alike in all prompts that begin so.
 
