@@ -229,7 +229,8 @@ class DoseResponse(Command):
 
     def edit_sets(self) -> "list[list[mp.Edit]]":
         """The analysis itself steers."""
-        return [[e for e in own if not isinstance(e, mp.Steer)] for own in super().edit_sets()]
+        sets = (tuple(e for e in own if not isinstance(e, mp.Steer)) for own in super().edit_sets())
+        return list(map(list, dict.fromkeys(sets)))
 
 
 @dataclass(frozen=True, kw_only=True)
