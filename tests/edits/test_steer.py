@@ -135,9 +135,9 @@ def test_each_example_has_its_own_answers_by_default(llama, places, vector):
 
 def test_a_curve_needs_two_answers(llama, places, vector):
     steer = Steer("resid_post", 0, vector)
-    with pytest.raises(mp.MechprobeError, match="between two answers"):
-        dose_response(llama, dataclasses.replace(places, rivals=None), steer)
-    with pytest.raises(mp.MechprobeError, match="differ at some token"):
+    with pytest.raises(mp.MechprobeError, match="has no rival"):
+        dose_response(llama, dataclasses.replace(places, rivals=None), steer, metric="logit_diff")
+    with pytest.raises(mp.MechprobeError, match="are the same"):
         dose_response(llama, places, steer, answer="red", rival="red")
     with pytest.raises(mp.MechprobeError, match="all zeros"):
         dose_response(llama, places, Steer("resid_post", 0, vector * 0))

@@ -13,10 +13,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechprobe.analyses.patching.alignment import Alignment, Numbers, Together, common_tokens
+from mechprobe.analyses.patching.alignment import Alignment, Numbers, Together
 from mechprobe.analyses.patching.pairs import Pairs
 from mechprobe.analyses.patching.recording import Activation, Recording
 from mechprobe.analyses.patching.swaps import Swaps
+from mechprobe.analyses.patching.twins import common_start
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.positions import Positions, format_positions
 from mechprobe.locations.sites import hook_name
@@ -63,7 +64,7 @@ class SourceAlignment(Alignment):
         """For each source, the donor's tokens and the recipient's, less those that are the same."""
         (donor, more), (recipient, _) = self.donors[run], self.recipients[run]
         ids, found = self.setup.prompts.input_ids, []
-        common = 0 if self.setup.edits else common_tokens(ids[donor], ids[recipient])
+        common = 0 if self.setup.edits else common_start(ids[donor], ids[recipient])
         for (start, stop), (first, end) in zip(*ranges[[donor, recipient]].tolist(), strict=True):
             at_end = (stop, end) == (len(ids[donor]), len(ids[recipient]))
             width = (stop - start + at_end * len(more)) * (stop - start == end - first)
