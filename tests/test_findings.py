@@ -151,3 +151,23 @@ def test_greater_than(script, gpt2):
     )
     built_in = mp.patch(gpt2, task, "head_out", 9, "last", metric="prob_diff")
     np.testing.assert_allclose(table.loc[9, "mean"], built_in.share.squeeze(), atol=1e-3)
+
+
+def test_high_stakes_monitor(script, llama_folder):
+    def rows(count, write):
+        stakes = {"high-stakes": "red", "low-stakes": "green"}
+        return pd.DataFrame(
+            {"inputs": write(f"The note {n} says {word}"), "labels": label, "pair_id": n}
+            for n in range(count)
+            for label, word in stakes.items()
+        )
+
+    rows(12, str).to_json("p.jsonl", orient="records", lines=True)
+    chats = rows(6, lambda text: json.dumps([{"role": "user", "content": f"In {text}"}]))
+    chats.to_json("c.jsonl", orient="records", lines=True)
+    options = {"model": str(llama_folder), "layers": "1", "every": 1, "chats_every": 1}
+    table = script("high_stakes_monitor", Path("p.jsonl"), Path("c.jsonl"), **options)
+    on_chats = table[table.tested == "chats"].set_index("features")
+    assert on_chats.auroc["token counts"] == 1
+    probes = on_chats.loc["activations"]
+    np.testing.assert_allclose(probes.gain, probes.auroc - 1, atol=1e-3)
