@@ -116,7 +116,7 @@ def test_random_vectors_have_the_same_norm_and_follow_the_seed(llama, places, ve
         Steer, "bind", lambda self, run: norms.append(self.vector.norm()) or bind(self, run)
     )
     steer = Steer("resid_post", 1, vector)
-    a, b, c = (dose_response(llama, places, steer, [1], random=3, seed=s) for s in (0, 0, 1))
+    a, b, c = (dose_response(llama, places, steer, [1], random=3, replies=0, seed=s) for s in (0, 0, 1))
     np.testing.assert_allclose(norms, [vector.norm()] * 12, rtol=1e-5)
     assert a.random_logit_diff.equals(b.random_logit_diff)
     assert len({*a.random_kl.values.ravel(), *c.random_kl.values.ravel(), a.kl.item()}) == 7
