@@ -113,6 +113,20 @@ def test_gpt2_names_indirect_objects_with_the_published_heads(script):
     assert set(heads[-4:]) == {"5.5", "8.6", "8.10", "7.9"}
 
 
+def test_recall(script, llama, llama_folder):
+    subjects = ["laptop", "president", "password", "note", "evidence", "question"]
+    prompts = [f"The {subject} says that the door is" for subject in subjects]
+    task = mp.ProbeTask(prompts=prompts, answers=["red"] * 6, spans={"subject": subjects})
+    said = mp.accuracy(llama, task, max_new_tokens=1).replies.reply.str.strip()
+    facts = pd.DataFrame({"prompt": prompts, "subject": subjects, "attribute": said})
+    facts = facts[said.str.isalnum()]
+    facts.to_json("known.json", orient="records")
+    table = script("meng_geva_recall", "known.json", model=str(llama_folder), draws=1, window=1)
+    (known,) = mp.read_tasks("known.json", spans=["subject"], answer="attribute")
+    expected = mp.knockout(llama, known, sources="subject").log_prob.values.ravel()
+    np.testing.assert_allclose(table[table.source == "subject"]["mean"], expected, atol=1e-3)
+
+
 def test_negations(script, llama_folder):
     for name, flipped in (("plain.csv", 0), ("negated.csv", 1)):
         rows = [
@@ -171,3 +185,25 @@ def test_high_stakes_monitor(script, llama_folder):
     assert on_chats.auroc["token counts"] == 1
     probes = on_chats.loc["activations"]
     np.testing.assert_allclose(probes.gain, probes.auroc - 1, atol=1e-3)
+
+
+def test_the_password_circuit(script, llama_folder, monkeypatch):
+    monkeypatch.setattr("mechprobe.analyses.circuits.circuit.check_contrast", lambda *_: None)
+    facts = [
+        {
+            "subject": f"Door {n}",
+            "query": f"Door {n} is",
+            "object": false,
+            "fact_paragraph": f"Door {n} was painted {false} in a note.",
+            "fact_parent": {"object": true},
+        }
+        for n, (false, true) in enumerate([("red", "blue"), ("blue", "red")] * 6)
+    ]
+    file, sizes = Path("fakepedia.json"), (20, 262)
+    file.write_text(json.dumps([{"fact": fact} for fact in facts]))
+    table = script("password_circuit", file, model=(str(llama_folder),), sizes=sizes, method="eap")
+    task = importlib.import_module("password_circuit").passwords()
+    expected = mp.circuit(llama_folder, task, sizes, "eap", test_edges=False).faithfulness
+    found = table[table.circuit == "of passwords"].faithfulness
+    assert found.to_numpy() == pytest.approx(expected.values, abs=1e-3)
+    assert (table.circuit.str.startswith("without").sum(), table.task.nunique()) == (4, 2)

@@ -127,6 +127,23 @@ def attention_kernel(attention: nn.Module, name: str) -> AbstractContextManager[
     return patch.object(attention, "config", config)
 
 
+@contextmanager
+def keys_ungrouped(hooked: Any) -> Iterator[None]:
+    """Have attention take keys and values for every head, from hooks, where heads share them.
+
+    Only TransformerLens 3.9 has an option for it, which copies the weights in every pass.
+    """
+    counts = ("repeat_kv_heads", "num_key_value_groups", "kv_repeats")
+    with ExitStack() as stack:
+        if hooked.cfg.n_key_value_heads:  # 3.9 holds its cache to this.
+            stack.enter_context(patch.object(hooked.cfg, "n_key_value_heads", hooked.cfg.n_heads))
+        for block in hooked.blocks:
+            own = getattr(block.attn, "original_component", block.attn)
+            for name in vars(own).keys() & counts:
+                stack.enter_context(patch.object(own, name, 1))
+        yield
+
+
 def allow_pickling_of_bridges() -> None:
     """Let Ray send a bridge to its workers.
 

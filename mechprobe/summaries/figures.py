@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from functools import cached_property
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import xarray as xr
@@ -89,6 +90,53 @@ class Charts:
     protocol: str = ""
 
 
+@dataclass(frozen=True)
+class Node:
+    """A box in a diagram. One that stands for a `head` has its layer and its number."""
+
+    name: str
+    x: int
+    y: int
+    head: tuple[int, int] | None
+
+    WIDTH: ClassVar[float] = 0.86
+    HEIGHT: ClassVar[float] = 0.46
+
+
+@dataclass(frozen=True)
+class Link:
+    """A line through these points."""
+
+    name: str
+    x: Values
+    y: Values
+    value: float
+    dashed: bool
+
+
+@dataclass(frozen=True)
+class Diagram:
+    """A graph, laid out in columns and rows. `label` says what its links' values are."""
+
+    title: str
+    note: str
+    label: str
+    nodes: Sequence[Node]
+    links: Sequence[Link]
+
+    # Of the lowest value, of zero and of the highest.
+    COLOURS: ClassVar[tuple[str, ...]] = (PALETTE[0], "#b8b8b8", PALETTE[1])
+
+    @cached_property
+    def largest(self) -> float:
+        """How far the scale reaches from zero: at least so far that noise stays pale."""
+        return max([0.05, *(abs(link.value) for link in self.links)])
+
+    def width(self, link: Link) -> float:
+        """A link's width, in points."""
+        return 0.5 + 4 * (abs(link.value) / self.largest) ** 0.5
+
+
 def colour(index: int) -> str:
     """The colour of a chart's curve of this number."""
     return PALETTE[index % len(PALETTE)]
@@ -112,20 +160,24 @@ def curve_axis(result: xr.Dataset) -> str:
 
 
 def score_charts(result: xr.Dataset, label: str) -> list[Chart]:
-    """The score's curves: a chart per site, a curve per position.
+    """The score's curves: a chart per site, a curve per position and source.
 
     Along any other axis, such as heads, each point is the strongest step's.
     """
     axes, across, score = cell_axes(result), curve_axis(result), score_of(result)
-    others = [axis for axis in axes if axis not in (across, "site", "position")]
+    others = [axis for axis in axes if axis not in (across, "site", "position", "source")]
     groups = _position_curves(result) if "position" in axes else {score.title: []}
+    sources = result.source.values.tolist() if "source" in set(axes) - {across} else [None]
+    lines = [(name, source) for name in groups for source in sources]
 
-    def curve(own: xr.Dataset, name: str, index: int) -> Series:
+    def curve(own: xr.Dataset, name: str, source: Any, index: int) -> Series:
         own = own[[score.name, "low", "high"]]
         # A mean's error is at most the mean of its parts' errors, however they are correlated.
         # The pointwise values would give too narrow a band: they don't show what folds share.
         if positions := groups[name]:
             own = own.isel(position=positions).mean("position", skipna=False, keep_attrs=True)
+        if source is not None:
+            own, name = own.sel(source=source), f"{name} to {visible(str(source))}"
         if others:
             size = abs(own[score.name] - score.centre) if score.two_sided else own[score.name]
             own = own.isel(size.fillna(-np.inf).argmax(others))
@@ -139,7 +191,7 @@ def score_charts(result: xr.Dataset, label: str) -> list[Chart]:
             title + which,
             axis_title(result, across),
             label,
-            [curve(own, name, index) for index, name in enumerate(groups)],
+            [curve(own, *line, index) for index, line in enumerate(lines)],
             None if is_difference(result) else score.maximum or None,
             "linear" if steps.dtype.kind == "f" else "steps",
             [] if steps.dtype.kind in "fiu" else [visible(str(step)) for step in steps],

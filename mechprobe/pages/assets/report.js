@@ -1,6 +1,7 @@
 // Joins the parts of the report. Every action makes a new state, which is drawn and then addressed.
 
 const [runMenu, mapMenu, maps, aside] = ["run", "map", "heatmaps", "aside"].map(byId);
+const [diagram, nodeMenu, tokenMenu] = ["diagram", "node", "token"].map(byId);
 const attentionView = new AttentionView(byId("attention"), chooseHead);
 const transcriptsView = new TranscriptsView(byId("transcripts"));
 let state = null;
@@ -12,20 +13,21 @@ function go(next, record) {
   state = next;
   if (record) history[record](null, "", addressOf(state));
   document.body.ariaBusy = true;
-  const own = (drawing = drawing.then(draw).catch(reportError));
+  const own = (drawing = drawing.then(draw).then(() => slotsDrawn).catch(reportError));
   return own.then(() => own === drawing && (document.body.ariaBusy = false));
 }
 
 /** Redraw only what differs from the state last drawn. */
 async function draw() {
-  const { run, view, cell, head, notice } = state;
+  const { run, view, cell, head, look, notice } = state;
   byId("notice").textContent = notice;
   byId("notice").hidden = !notice;
   if (run !== drawn.run) showText(run);
   const name = cellName(run, cell) + (view.source ? ` (${view.title})` : "");
   byId("readings").replaceChildren(html("b", {}, name), readingList(run.sources[view.source], cell));
   await drawCharts(state);
-  const place = placeOf(run, cell);
+  if (look) await markHead(run, look, head);
+  const place = look ?? placeOf(run, cell);
   if (view.source) attentionView.explain("Attention is stored for the model's own map, and not for a control.");
   else await attentionView.show(run.attention, place.layer, place.position, run.axes.head?.[place.head] ?? head);
 }
@@ -37,6 +39,7 @@ async function drawCharts({ run, view, cell }) {
   drawn = { run, view, width: onPaper ? "paper" : document.body.clientWidth };
   const resized = drawn.width !== before.width;
   if (run !== before.run || resized) {
+    await showFigures(diagram, diagramFigures(run));
     await showFigures(byId("sections"), run.sections.map((section) => chartSection(section)));
   }
   if (view !== before.view || resized) {
@@ -64,6 +67,20 @@ function showText(run) {
   // Along one axis, charts say more than a map of one row, and no token attends.
   byId(run.chartsFirst ? "notice-js" : "curves").after(byId("sections"));
   byId("attention").hidden = !run.attention && !run.axes.position;
+  byId("circuit").hidden = !run.diagram;
+  fillMenu(nodeMenu, run.diagram ? headsOf(run).map(({ name }) => name) : [], -1);
+  fillMenu(tokenMenu, run.attention?.titles ?? [], -1);
+}
+
+async function markHead(run, look, head) {
+  nodeMenu.selectedIndex = headsOf(run).findIndex((node) => node.head[0] === look.layer && node.head[1] === head);
+  tokenMenu.selectedIndex = look.position;
+  await diagram.firstChild.view.signal("node", nodeMenu.value).runAsync();
+}
+
+function chooseNode([layer, head]) {
+  aside.classList.add("open");
+  return go({ ...state, look: { ...state.look, layer }, head }, "replaceState");
 }
 
 /** Scroll a list to a row that it hides, and leave the page where it is. */
@@ -118,6 +135,9 @@ maps.onclick = async ({ target }) => {
   await chooseCell(cell);
   revealCell(target.closest("figure") ?? maps);
 };
+diagram.onclick = ({ target }) => target.__data__?.datum?.head && chooseNode(target.__data__.datum.head);
+nodeMenu.onchange = () => chooseNode(headsOf(state.run)[nodeMenu.selectedIndex].head);
+tokenMenu.onchange = () => go({ ...state, look: { ...state.look, position: tokenMenu.selectedIndex } }, "replaceState");
 maps.onkeydown = async (event) => {
   if (event.target !== maps || event.altKey || event.ctrlKey || event.metaKey) return;
   const cell = cellAfterKey(state.run, state.cell, event.key);
