@@ -27,7 +27,7 @@ class MonitorSummary(Summary):
 
     def ask(self) -> list[Answer]:
         result, about = self.result, self.result.attrs
-        question, at = "Does the monitor tell the labels apart?", visible(about["positions"])
+        question, at = "Does it rank the examples rightly?", visible(about["positions"])
         details = [
             f'The probe was fitted at {visible(about["fitted_at"])} of "{about["fitted_on"]}".'
         ]
@@ -77,6 +77,11 @@ class MonitorSummary(Summary):
         best = "auroc" in self.result or "example_target" in self.result
         title = f"The {'best and worst' if best else 'highest and lowest'} transcripts"
         return Transcripts(title=title, note=note, reach=reach, examples=shown)
+
+    def score_line(self) -> str:
+        if "auroc" not in self.result:
+            return super().score_line()
+        return f"AUROC {float(self.result.auroc):.2f} at {visible(self.result.attrs['positions'])}"
 
     def method(self) -> str:
         return f"monitor at {self.result.attrs['probe']}"
