@@ -104,7 +104,7 @@ def draw(table: pd.DataFrame, model: str):
     panel.set_yticks(range(len(own)), cells.where(own.features == "activations", own.features))
     panel.set_xlabel("AUROC")
     panel.invert_yaxis()
-    panel.legend(title="Tested on")
+    panel.legend(title="Tested on", loc="lower left")
     return figure
 
 

@@ -207,3 +207,17 @@ def test_the_password_circuit(script, llama_folder, monkeypatch):
     found = table[table.circuit == "of passwords"].faithfulness
     assert found.to_numpy() == pytest.approx(expected.values, abs=1e-3)
     assert (table.circuit.str.startswith("without").sum(), table.task.nunique()) == (4, 2)
+
+
+def test_causalgym(script, llama, llama_folder):
+    about = {
+        "templates": ["The {colour} {thing} is"],
+        "label": "colour",
+        "labels": {"red": ["red"], "green": ["green"]},
+        "variables": {"colour": {"red": ["red"], "green": ["green"]}, "thing": ["door", "note"]},
+    }
+    (file := Path("templates.json")).write_text(json.dumps({"doors": about}))
+    module = importlib.import_module("arora_causalgym")
+    task, positions = module.expand("doors", about, 8)
+    assert task.prompts[0].replace("red", "green") == task.prompts[1] and len(set(task.groups)) == 8
+    assert positions == ["colour:last", "thing:last", "last"]

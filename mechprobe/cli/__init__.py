@@ -25,9 +25,10 @@ from mechprobe.cli.toy import Toy
 from mechprobe.errors import MechprobeError
 from mechprobe.text import visible
 
+_ON_TASKS: list[type[Command]] = [*Command.__subclasses__(), Reply, FitProbes]
 _COMMANDS: dict[str, Callable[..., Any]] = {
     "demo": demo,
-    **{c.name.replace("_", "-"): c for c in (*Command.__subclasses__(), Reply, FitProbes)},
+    **{c.name.replace("_", "-"): c for c in _ON_TASKS},
     **{c.__name__.lower(): c for c in (check, convert, Generate, report, Toy, Doctor)},
 }
 

@@ -110,6 +110,7 @@ class Monitor(Detecting):
 
     probe: Any
     fpr: Any = None
+    positive: Any = None
 
     def __post_init__(self) -> None:
         if own_rate := self.fpr is None:
@@ -212,7 +213,7 @@ class Monitor(Detecting):
     def _chosen(self, probes: Probes) -> KeptProbe:
         """Where they have one position, `positions` only says where to read."""
         asked = self.sites, self.layers, self.positions if len(probes.tokens) > 1 else None
-        ones = [(own,) if isinstance(own, str) else own or (None,) for own in asked]
+        ones: list[Any] = [(own,) if isinstance(own, str) else own or (None,) for own in asked]
         if any(own[1:] for own in ones):
             raise MechprobeError("A monitor is one probe. Give one site, layer and position.")
         return probes.at(*(own[0] for own in ones))
