@@ -19,14 +19,16 @@ from mechprobe.cli.convert import convert
 from mechprobe.cli.doctor import Doctor
 from mechprobe.cli.generate import Generate
 from mechprobe.cli.help import readable
+from mechprobe.cli.one_file import FitProbes, Reply
 from mechprobe.cli.report import report
 from mechprobe.cli.toy import Toy
 from mechprobe.errors import MechprobeError
 from mechprobe.text import visible
 
+_ON_TASKS: list[type[Command]] = [*Command.__subclasses__(), Reply, FitProbes]
 _COMMANDS: dict[str, Callable[..., Any]] = {
     "demo": demo,
-    **{command.name: command for command in Command.__subclasses__()},
+    **{c.name.replace("_", "-"): c for c in _ON_TASKS},
     **{c.__name__.lower(): c for c in (check, convert, Generate, report, Toy, Doctor)},
 }
 

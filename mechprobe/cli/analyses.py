@@ -221,6 +221,7 @@ class Accuracy(Command):
     out: Path = Path("runs/accuracy")  # Gets a folder per run, with replies.csv and accuracy.csv.
     closed_book: bool = False  # Leave the evidence out, to see whether the model knew the fact.
     max_new_tokens: int = 40  # A reply also ends with its first line.
+    max_thinking_tokens: int = 1024  # The room for a model's reasoning, beside those.
 
     def show(self, done: "Sweep") -> int:
         from mechprobe.cli.output import print_pooled_scores
@@ -228,6 +229,58 @@ class Accuracy(Command):
         status = super().show(done)
         print_pooled_scores(done)
         return status
+
+
+@dataclass(frozen=True, kw_only=True)
+class DoseResponse(Command):
+    """Try --steer at several strengths, beside random vectors: its effect, damage and replies.
+
+    The effect is on the logit difference of --answer and --rival, or else the KL divergence.
+    """
+
+    name = "dose_response"
+    strengths: tuple[float, ...] = ()  # Multiples of the vector. The default is -2 to 2.
+    metric: str | None = None  # As for patch.
+    random: int = 5  # How many random vectors of the same norm to try.
+    unrelated: str | None = None  # A file of prompts to leave alone, read in the same way.
+    replies: int = 3  # For how many examples the report shows a reply at each strength.
+    max_new_tokens: int = 32  # Where those replies are cut off.
+
+    def analyses(self, tasks: "Sequence[mp.ProbeTask]") -> "list[mp.Analysis]":
+        if self.editing.steer is None or self.editing.strength:
+            raise MechprobeError("Give a probes file with --steer, and any --strengths to try.")
+        options = self.options() | {"metric": read_metric(self.metric)}
+        steer = mp.Steer(**self.editing.along(self.editing.steer))
+        aside = self.reading.read(self.unrelated) if self.unrelated else [None]
+        options.pop("unrelated", None)
+        return [mp.DoseResponse(**options, unrelated=task, steer=steer) for task in aside]
+
+    def edit_sets(self) -> "list[list[mp.Edit]]":
+        """The analysis itself steers."""
+        sets = (tuple(e for e in own if not isinstance(e, mp.Steer)) for own in super().edit_sets())
+        return list(map(list, dict.fromkeys(sets)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Monitor(Command):
+    """Score every token with a kept probe, and colour the best and worst transcripts."""
+
+    name = "monitor"
+    probe: Path  # A probes file, as fit-probes writes it. --probe-at chooses one of several.
+    # The one position that gives each example its score. The default is the probe's own.
+    positions: str | None = None
+    positive: str | None = None  # The label to score. Of two, the default is the second.
+    # The share of false positives at which recall is measured. The default is the probe's own.
+    fpr: float | None = None
+
+    def analyses(self, tasks: "Sequence[mp.ProbeTask]") -> "list[mp.Analysis]":
+        options: dict[str, Any] = self.options() | {"probe": self.editing.probe(self.probe)}
+        return [mp.Monitor(**options).suited_to(tasks)]
+
+    def edit_sets(self) -> "list[list[mp.Edit]]":
+        edits = self.editing.steer or self.editing.project
+        at = self.editing.probe_at if edits else None
+        return dataclasses.replace(self.editing, probe_at=at).edit_sets()
 
 
 def _direction(name: str) -> Any:

@@ -12,8 +12,12 @@ import tyro
 _VALUES = {
     "tasks": "TASKS",
     **dict.fromkeys(("label", "target", "answer", "rival", "spans", "group", "split"), "COLUMN"),
-    **dict.fromkeys(("test", "adapter", "substitute"), "FILE"),
+    **dict.fromkeys(
+        ("test", "adapter", "substitute", "steer", "project", "probe", "unrelated"), "FILE"
+    ),
     "out": "PATH",
+    "probe_at": "SITE:LAYER:POSITION",
+    "between": "LABEL",
     "task": "NAME",
     "shard": "I/N",
     "ray": "ADDRESS",

@@ -85,6 +85,10 @@ class Erase(PositionalEdit):
     def fitted_on(self, task: Task) -> frozenset[int]:
         return frozenset(range(len(task))).difference(self.held_out(task))
 
+    @property
+    def fitted_at_positions(self) -> bool:
+        return True
+
     def describe(self) -> dict[str, Any]:
         layers = layers_text(self.layers) + " onward" * self.onward
         name = f"erase {self.site} {layers}{positions_text(self.positions)}"

@@ -89,11 +89,16 @@ def run_with_prefix_cache(passes: Sequence[Pass], description: str, scale: int =
                     run(passes[owner], {members[n][1]: n for n in numbers}, advance)
 
 
-def _room(model: Model, batching: Batching, longest: int) -> int:
-    """How many tokens the parents may keep. A `batch_size` is a wish to save memory here too."""
+def fitting_tokens(model: Model) -> int:
+    """For how many tokens a cache has room."""
     cfg, memory = model.cfg, int(_SHARE_OF_MEMORY * working_bytes(model, _MEMORY_OF_A_CPU))
     heads = cfg.n_key_value_heads or cfg.n_heads
-    fitting = memory // (2 * cfg.n_layers * heads * cfg.d_head * cfg.dtype.itemsize)
+    return memory // (2 * cfg.n_layers * heads * cfg.d_head * cfg.dtype.itemsize)
+
+
+def _room(model: Model, batching: Batching, longest: int) -> int:
+    """How many tokens the parents may keep. A `batch_size` is a wish to save memory here too."""
+    fitting = fitting_tokens(model)
     return min(fitting, batching.keys, 2 * batching.size * longest if batching.size else fitting)
 
 

@@ -30,6 +30,7 @@ from mechprobe.storage.formats import CELLS, Format
 from mechprobe.summaries.figures import Charts, Diagram, Maps, score_charts, strongest_neurons
 from mechprobe.summaries.phrases import TEST, amount, count_passing, estimate, positions_of, region
 from mechprobe.summaries.terms import terms_in
+from mechprobe.summaries.texts import TextTable, Transcripts
 
 YES, UNCLEAR, NOT_SHOWN, NOT_TESTED = "Yes", "Unclear", "Not shown", "Not tested"
 USED = "Is it used?"
@@ -104,6 +105,14 @@ class Summary:
     def tables(self) -> dict[str, tuple[pd.DataFrame, Format]]:
         """By the name of its file, each table."""
         return {"cells": (cell_table(self.result), CELLS)}
+
+    def text_tables(self) -> list[TextTable]:
+        """The report's tables of what the model wrote."""
+        return []
+
+    def transcripts(self) -> Transcripts | None:
+        """The examples that the report colours token by token."""
+        return None
 
     def exports(self) -> dict[str, Callable[[Path], None]]:
         """By its name, what writes each file in another tool's format."""

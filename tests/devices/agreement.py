@@ -48,6 +48,12 @@ def _steering(model, task):
     return mp.dose_response(model, task, steer, [1], random=1).pointwise
 
 
+def _replies(model, task):
+    edit = mp.Project("resid_post", [1], torch.linspace(-1, 1, 32), positions="last,reply")
+    greedy, sampled = (mp.reply(model, task.select(range(4)), 3, t, edits=edit) for t in (0, 1))
+    return [token for ids in (*greedy.reply_ids, *sampled.reply_ids) for token in ids]
+
+
 def _directions(model, task):
     along = ["mean", "probe", "learned", "random", torch.linspace(-1, 1, 32)]
     result = mp.patch(model, task, "resid_post", [1], ["twins_differ", "last"], along=along)
@@ -98,6 +104,8 @@ ANALYSES = {
     "circuits": _circuits,
     "transfer": lambda m, t: mp.transfer(mp.fit_probes(m, t, **CELLS), m, t).bits,
     "steering": _steering,
+    "replies": _replies,
+    "monitor": lambda m, t: mp.monitor(mp.fit_probes(m, t, "mlp_out", 0, "last"), m, t).token_score,
 }
 
 
@@ -114,6 +122,6 @@ def differences(device, design="llama"):
                 name,
                 share,
                 BITS_TOLERANCE
-                if name.startswith(("probe and controls", "transfer", "directions"))
+                if name.startswith(("probe and controls", "transfer", "directions", "monitor"))
                 else TOLERANCE,
             )

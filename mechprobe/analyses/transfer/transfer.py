@@ -129,7 +129,7 @@ def transfer(
         check_labels_known(about["task"], probes.labels, numeric, name, study.task, rare)
         acts = activations_of(study)
     result = _result(match_test(probes, acts, match_groups), point, seed)
-    for warning in other_model(probes, acts):
+    for warning in other_model(probes.attributes, acts.attributes):
         warnings.warn(warning, stacklevel=2)
     return result
 

@@ -3,6 +3,7 @@
 const [runMenu, mapMenu, maps, aside] = ["run", "map", "heatmaps", "aside"].map(byId);
 const [diagram, nodeMenu, tokenMenu] = ["diagram", "node", "token"].map(byId);
 const attentionView = new AttentionView(byId("attention"), chooseHead);
+const transcriptsView = new TranscriptsView(byId("transcripts"));
 let state = null;
 let drawn = {};
 let drawing = Promise.resolve();
@@ -53,6 +54,7 @@ async function drawCharts({ run, view, cell }) {
 
 function showText(run) {
   const index = RUN_IDS.indexOf(run.id);
+  transcriptsView.show(run.transcripts);
   for (const part of document.querySelectorAll("[data-run]")) part.hidden = part.dataset.run !== run.id;
   document.querySelectorAll("#overview tbody tr").forEach((row, i) => {
     row.setAttribute("aria-current", i === index);
