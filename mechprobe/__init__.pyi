@@ -4,6 +4,7 @@ from .analyses.analysis import Analysis
 from .analyses.arrays import as_activations
 from .analyses.behaviour.accuracy import Accuracy, accuracy
 from .analyses.behaviour.repair import fit_adapter
+from .analyses.behaviour.reply import reply
 from .analyses.behaviour.steering import DoseResponse, dose_response
 from .analyses.capture import activations_of, capture
 from .analyses.circuits.circuit import Circuit, circuit
@@ -12,6 +13,7 @@ from .analyses.comparing.compare import compare
 from .analyses.erasure.erasure import Erasure, erasure
 from .analyses.knockout.knockout import KnockoutMap, knockout
 from .analyses.lens.lens import Lens, lens
+from .analyses.monitoring.monitor import Monitor, monitor
 from .analyses.patching.patch import Patch, patch
 from .analyses.probing.probe import Probe, probe
 from .analyses.summaries import hardest, summary_of
@@ -33,7 +35,7 @@ from .edits.hook import Hook
 from .edits.knockout import Knockout
 from .edits.selection import Selection, only_at
 from .edits.skip import Skip
-from .edits.steer import Steer
+from .edits.steer import Project, Steer
 from .errors import MechprobeError
 from .generation.generate import generate
 from .locations.sites import check_site, hook_name

@@ -55,7 +55,7 @@ def test_a_notebook_runs_and_shows_each_figure_inline_once(run, path):
     assert len(plots) >= 2
     for cell in plots:
         shown = [output.get("data", {}) for output in cell.outputs]
-        if "mp.plot.attention" in cell.source:
+        if "mp.plot.attention" in cell.source or "mp.plot.transcripts" in cell.source:
             assert sum("<iframe" in data.get("text/html", "") for data in shown) == 1
         else:
             assert sum("image/png" in data for data in shown) == 1
@@ -64,4 +64,4 @@ def test_a_notebook_runs_and_shows_each_figure_inline_once(run, path):
 @pytest.mark.slow
 def test_the_notebooks_write_their_reports(run):
     reports = run[1].glob("runs/*/report.html")
-    assert sorted(report.parent.name for report in reports) == ["ablation", "own-facts"]
+    assert sorted(report.parent.name for report in reports) == ["ablation", "monitor", "own-facts"]

@@ -32,7 +32,7 @@ from mechprobe.models.model import Model
 from mechprobe.prompts.answers import Answers, Ids, encode_answers
 from mechprobe.prompts.encode import Prompts, encode
 from mechprobe.prompts.frame import check_template
-from mechprobe.prompts.positions import Located, default_positions, locate
+from mechprobe.prompts.positions import Located, default_positions, is_implied, locate
 from mechprobe.results.schema import Axis, map_axes, unit_axis
 from mechprobe.tasks.audit import audit_all
 from mechprobe.tasks.task import Task, check_is_task
@@ -63,6 +63,11 @@ class Scope(Cells):
         return False
 
     @property
+    def writes_replies(self) -> bool:
+        """Whether the model goes on from the prompts, so that an edit may act on that alone."""
+        return False
+
+    @property
     def twins(self) -> "Twins | None":
         """If it patches twins, what finds the place where they differ."""
         return None
@@ -78,7 +83,8 @@ class Scope(Cells):
             return task
         used = [*self.positions_used(), *(at for edit in edits for at in edit.positions_used())]
         spans = (span for each in used for span in spans_in(each))
-        return task.without_unmatched(span for span in spans if span != TWINS_DIFFER)
+        own = (span for span in spans if span != TWINS_DIFFER and not is_implied(task, span))
+        return task.without_unmatched(own)
 
 
 class Setup:
@@ -144,7 +150,8 @@ class Setup:
                 f'positions can\'t be {TWINS_DIFFER} in task "{self.task.name}": it needs twins '
                 "that are patched. Use patch or --patch, on a task with groups, or name a span."
             )
-        spans = {**self.prompts.spans, TWINS_DIFFER: [*self._twins_differ[: len(self.task)]]}
+        spans = dict(self.prompts.spans)
+        spans[TWINS_DIFFER] = [*self._twins_differ[: len(self.task)]]
         return locate(replace(self.prompts, spans=spans), positions)
 
     @cached_property
@@ -217,6 +224,12 @@ class Setup:
     def _check_edits(self) -> None:
         for edit in self.edits:
             edit.check_prompts(self.prompts)
+            reaches = Selection.of(self.prompts, edit.positions).reaches(self.prompts)
+            if not (reaches or self.scope.writes_replies):
+                raise MechprobeError(
+                    f'The edit "{edit.describe()["name"]}" would do nothing: the task has no '
+                    'replies. Give a task that mp.reply returned, or the positions "last,reply".'
+                )
 
 
 class Study(Setup):

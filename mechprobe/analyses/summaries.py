@@ -14,6 +14,7 @@ import mechprobe.analyses.comparing.summary
 import mechprobe.analyses.erasure.summary
 import mechprobe.analyses.knockout.summary
 import mechprobe.analyses.lens.summary
+import mechprobe.analyses.monitoring.summary
 import mechprobe.analyses.patching.summary
 import mechprobe.analyses.probing.summary
 import mechprobe.analyses.transfer.summary  # noqa: F401

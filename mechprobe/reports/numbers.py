@@ -52,6 +52,7 @@ def run_numbers(summary: Summary) -> str:
         "opening": start,
         "sources": {name: _source(summary, name, own, shown) for name, own in sources.items()},
         "views": list(_views(sources, [f for f in figures.values() if isinstance(f, Maps)], shown)),
+        "transcripts": summary.transcripts(),
         "diagram": next(map(_diagram, summary.diagrams().values()), None),
         "sections": [
             _section(charts, summary.headings(charts.protocol), summary.small_print())

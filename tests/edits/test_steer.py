@@ -116,7 +116,9 @@ def test_random_vectors_have_the_same_norm_and_follow_the_seed(llama, places, ve
         Steer, "bind", lambda self, run: norms.append(self.vector.norm()) or bind(self, run)
     )
     steer = Steer("resid_post", 1, vector)
-    a, b, c = (dose_response(llama, places, steer, [1], random=3, seed=s) for s in (0, 0, 1))
+    a, b, c = (
+        dose_response(llama, places, steer, [1], random=3, replies=0, seed=s) for s in (0, 0, 1)
+    )
     np.testing.assert_allclose(norms, [vector.norm()] * 12, rtol=1e-5)
     assert a.random_logit_diff.equals(b.random_logit_diff)
     assert len({*a.random_kl.values.ravel(), *c.random_kl.values.ravel(), a.kl.item()}) == 7
@@ -135,9 +137,9 @@ def test_each_example_has_its_own_answers_by_default(llama, places, vector):
 
 def test_a_curve_needs_two_answers(llama, places, vector):
     steer = Steer("resid_post", 0, vector)
-    with pytest.raises(mp.MechprobeError, match="between two answers"):
-        dose_response(llama, dataclasses.replace(places, rivals=None), steer)
-    with pytest.raises(mp.MechprobeError, match="differ at some token"):
+    with pytest.raises(mp.MechprobeError, match="has no rival"):
+        dose_response(llama, dataclasses.replace(places, rivals=None), steer, metric="logit_diff")
+    with pytest.raises(mp.MechprobeError, match="are the same"):
         dose_response(llama, places, steer, answer="red", rival="red")
     with pytest.raises(mp.MechprobeError, match="all zeros"):
         dose_response(llama, places, Steer("resid_post", 0, vector * 0))
