@@ -1,54 +1,72 @@
 # The public names. `__init__.py` reads this file, and imports each name when it is first used.
-from . import plot, tasks, toy
-from .analyses.analysis import Analysis
-from .analyses.arrays import as_activations
-from .analyses.behaviour.accuracy import Accuracy, accuracy
-from .analyses.behaviour.repair import fit_adapter
-from .analyses.behaviour.reply import reply
-from .analyses.behaviour.steering import DoseResponse, dose_response
-from .analyses.capture import activations_of, capture
-from .analyses.circuits.circuit import Circuit, circuit
-from .analyses.circuits.stored import save_circuit
-from .analyses.comparing.compare import compare
-from .analyses.erasure.erasure import Erasure, erasure
-from .analyses.knockout.knockout import KnockoutMap, knockout
-from .analyses.lens.lens import Lens, lens
-from .analyses.monitoring.monitor import Monitor, monitor
-from .analyses.patching.patch import Patch, patch
-from .analyses.probing.probe import Probe, probe
-from .analyses.summaries import hardest, summary_of
-from .analyses.transfer.fit import fit_probes
-from .analyses.transfer.frozen import load_probes
-from .analyses.transfer.matrices import (
-    TransferByLayer,
-    TransferByTask,
-    transfer_by_layer,
-    transfer_by_task,
-)
-from .analyses.transfer.transfer import Transfer, transfer
-from .datasets.read import read_tasks
-from .edits.adapter import load_adapter
-from .edits.edit import Edit, PositionalEdit
-from .edits.erase import Erase
-from .edits.gap import Gap
-from .edits.hook import Hook
-from .edits.knockout import Knockout
-from .edits.selection import Selection, only_at
-from .edits.skip import Skip
-from .edits.steer import Project, Steer
-from .errors import MechprobeError
-from .generation.generate import generate
-from .locations.sites import check_site, hook_name
-from .models.loading.load import load_model
-from .probes.estimate import v_information
-from .reports.build import report
-from .results.activations import load_activations
-from .results.measures import Measure
-from .results.schema import Axis
-from .results.store import load_result, save_result
-from .summaries.summary import Answer, Summary
-from .sweeps.sweep import sweep
-from .tasks.task import ProbeTask
-from .toy.train import train_toy
+from . import plot as plot
+from . import tasks as tasks
+from . import toy as toy
+from .analyses.analysis import Analysis as Analysis
+from .analyses.arrays import as_activations as as_activations
+from .analyses.behaviour.accuracy import Accuracy as Accuracy
+from .analyses.behaviour.accuracy import accuracy as accuracy
+from .analyses.behaviour.repair import fit_adapter as fit_adapter
+from .analyses.behaviour.reply import reply as reply
+from .analyses.behaviour.steering import DoseResponse as DoseResponse
+from .analyses.behaviour.steering import dose_response as dose_response
+from .analyses.capture import activations_of as activations_of
+from .analyses.capture import capture as capture
+from .analyses.circuits.circuit import Circuit as Circuit
+from .analyses.circuits.circuit import circuit as circuit
+from .analyses.circuits.stored import save_circuit as save_circuit
+from .analyses.comparing.compare import compare as compare
+from .analyses.erasure.erasure import Erasure as Erasure
+from .analyses.erasure.erasure import erasure as erasure
+from .analyses.knockout.knockout import KnockoutMap as KnockoutMap
+from .analyses.knockout.knockout import knockout as knockout
+from .analyses.lens.lens import Lens as Lens
+from .analyses.lens.lens import lens as lens
+from .analyses.monitoring.monitor import Monitor as Monitor
+from .analyses.monitoring.monitor import monitor as monitor
+from .analyses.patching.patch import Patch as Patch
+from .analyses.patching.patch import patch as patch
+from .analyses.probing.probe import Probe as Probe
+from .analyses.probing.probe import probe as probe
+from .analyses.summaries import hardest as hardest
+from .analyses.summaries import summary_of as summary_of
+from .analyses.transfer.fit import fit_probes as fit_probes
+from .analyses.transfer.frozen import load_probes as load_probes
+from .analyses.transfer.matrices import TransferByLayer as TransferByLayer
+from .analyses.transfer.matrices import TransferByTask as TransferByTask
+from .analyses.transfer.matrices import transfer_by_layer as transfer_by_layer
+from .analyses.transfer.matrices import transfer_by_task as transfer_by_task
+from .analyses.transfer.transfer import Transfer as Transfer
+from .analyses.transfer.transfer import transfer as transfer
+from .datasets.read import read_tasks as read_tasks
+from .edits.adapter import load_adapter as load_adapter
+from .edits.edit import Edit as Edit
+from .edits.edit import PositionalEdit as PositionalEdit
+from .edits.erase import Erase as Erase
+from .edits.gap import Gap as Gap
+from .edits.hook import Hook as Hook
+from .edits.knockout import Knockout as Knockout
+from .edits.selection import Selection as Selection
+from .edits.selection import only_at as only_at
+from .edits.skip import Skip as Skip
+from .edits.steer import Project as Project
+from .edits.steer import Steer as Steer
+from .errors import MechprobeError as MechprobeError
+from .generation.generate import generate as generate
+from .locations.sites import check_site as check_site
+from .locations.sites import hook_name as hook_name
+from .models.loading.load import load_model as load_model
+from .probes.estimate import v_information as v_information
+from .reports.build import report as report
+from .results.activations import load_activations as load_activations
+from .results.measures import Measure as Measure
+from .results.schema import Axis as Axis
+from .results.store import load_result as load_result
+from .results.store import save_result as save_result
+from .summaries.summary import Answer as Answer
+from .summaries.summary import Summary as Summary
+from .sweeps.sweep import sweep as sweep
+from .tasks.task import ProbeTask as ProbeTask
+from .toy.train import train_toy as train_toy
 
 __version__: str

@@ -1,6 +1,5 @@
 """Which examples are held out. Splits depend on the labels, the groups and the seed alone."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -143,9 +142,9 @@ def shuffle_labels(
 ) -> list[Any]:
     """Permute the labels so that they say nothing of the examples, yet sit in groups as before.
 
-    Groups with a single label exchange labels among themselves, and keep a single one as far as
-    their sizes allow. Mixed groups exchange labels with mixed groups of their own size, in a new
-    order, so twins keep different labels. If `numeric`, an example's targets move together.
+    Whole groups' labels are dealt out again, each group's in a new order. Where groups are equally
+    large, one with a single label keeps a single one, and twins keep different labels. Sizes play
+    no part in the deal, since a probe could read them. If `numeric`, targets move together.
     """
     if numeric and (values := np.asarray(y)).ndim == 2:
         y = [tuple(row) for row in values.tolist()]
@@ -153,15 +152,10 @@ def shuffle_labels(
     members = encode_groups(groups, len(labels))
     random = generator(seed, "shuffle")
     rows = np.split(np.argsort(members, kind="stable"), np.cumsum(np.bincount(members))[:-1])
-    pools: dict[int, list[Codes]] = defaultdict(list)
-    for group in rows:
-        pure = (labels[group] == labels[group[0]]).all()
-        pools[0 if pure else len(group)].append(group)
+    givers = [random.permutation(rows[i]) for i in random.permutation(len(rows))]
+    takers = [rows[i] for i in random.permutation(len(rows))]
     shuffled = labels.copy()
-    for pool in pools.values():
-        givers = [random.permutation(pool[i]) for i in random.permutation(len(pool))]
-        takers = [pool[i] for i in random.permutation(len(pool))]
-        shuffled[np.concatenate(takers)] = labels[np.concatenate(givers)]
+    shuffled[np.concatenate(takers)] = labels[np.concatenate(givers)]
     return [names[code] for code in shuffled]
 
 

@@ -35,6 +35,14 @@ def test_splits_keep_the_labels_shares():
     assert np.bincount(y[holdout(y)[1]]).tolist() == [14, 5, 1]
 
 
+def test_shuffled_labels_say_nothing_of_a_groups_size():
+    short, long = ["name", "name", "stop"], ["verb"] * 7 + ["stop"]
+    y, sizes = (short + long) * 300, [3, 8] * 300
+    shuffled = np.array(shuffle_labels(y, np.repeat(np.arange(600), sizes)))
+    in_short = np.repeat(sizes, sizes) == 3
+    assert (shuffled[in_short] == "name").mean() == pytest.approx(2 / 11, abs=0.05)
+
+
 def test_shuffling_keeps_the_counts_and_how_labels_sit_in_groups():
     y, groups = np.repeat(["a", "b"], [24, 12]), np.arange(36) // 3
     shuffled = np.array(shuffle_labels(y, groups))
