@@ -36,9 +36,9 @@ def expand(name: str, about: dict[str, Any], couples: int) -> tuple[mp.ProbeTask
             rows.append((prompt, label, answer.strip(), str(group), words[own], words[following]))
     prompts, labels, answers, groups, *spans = map(list, zip(*rows, strict=True))
     named = dict(zip((own, following), spans, strict=True))
-    task = mp.ProbeTask(
-        prompts=prompts, labels=labels, answers=answers, groups=groups, spans=named, name=name
-    )
+    columns = {"prompts": prompts, "labels": labels, "answers": answers, "groups": groups}
+    # A prompt's first token has outsized activations, so the label's region must not be that.
+    task = mp.ProbeTask(**columns, spans=named, name=name, bos=template.startswith(f"{{{own}}}"))
     between = [] if template.endswith(f"{{{following}}}") else [f"{following}:last"]
     return task, [f"{own}:last", *between, "last"]
 
