@@ -73,6 +73,10 @@ class Command:
 
         return [as_analysis(self.name, self.options())]
 
+    def edit_sets(self) -> "list[list[mp.Edit]]":
+        """The edits of each run."""
+        return self.editing.edit_sets()
+
     def run(self) -> int:
         """Do the runs that are missing, or only print their plan. Gives the exit status."""
         models, how, shard = self.models, self.sweeping, parse_shard(self.sweeping.shard)
@@ -87,7 +91,7 @@ class Command:
         from mechprobe.sweeps.sources import Placement, open_sources
         from mechprobe.tasks.audit import audit_all
 
-        analyses, edit_sets = self.analyses(tasks), self.editing.edit_sets()
+        analyses, edit_sets = self.analyses(tasks), self.edit_sets()
         runtime = Runtime(models.batch_size, how.memory_gb, progress=True)
         at = Placement(models.device, models.dtype, models.gpus, how.ray, how.replicas)
         names, revisions = several("--model", models.model), models.revision or [None]
@@ -113,7 +117,7 @@ class Command:
 
     def line(self, **more: Any) -> str:
         """The command line that repeats this command. It names no folder and no cluster."""
-        words: list[Any] = ["mechprobe", self.name, *self.tasks]
+        words: list[Any] = ["mechprobe", self.name.replace("_", "-"), *self.tasks]
         for option, value in (given_flags(self, {"tasks"}) | more).items():
             values = [] if value is True else value if type(value) is tuple else [value]
             words += [] if option in ("ray", "replicas") else [flag(option), *values]

@@ -51,6 +51,7 @@ def run_text(summary: Summary) -> _Text:
         "detail_terms": {t: m for t, m in summary.terms(*details).items() if t not in terms},
         "warnings": attribute(result, "warnings"),
         "lowest": _lowest(summary),
+        "text_tables": summary.text_tables(),
         "prompt": sides[0].get("prompt", ""),
         "recipes": [_recipe(side) for side in sides],
     }

@@ -69,7 +69,7 @@ class Probes:
         layer: int | None = None,
         position: int | str | None = None,
         head: int | None = None,
-    ) -> LinearProbe:
+    ) -> "KeptProbe":
         """One cell's probe. An axis with a single entry can be left out.
 
         `position` is a name such as `"last"`, a token's text or its number. At the site `neuron`,
@@ -84,7 +84,8 @@ class Probes:
                 else "Only head_out has heads, and neuron neurons"
             )
             raise MechprobeError(f"head can't be {head!r}. {remedy}.")
-        return self.stacked[cell if head is None else (*cell, head)]
+        cell = cell if head is None else (*cell, head)
+        return KeptProbe(**vars(self.stacked[cell]), source=self, cell=cell)
 
     def save(self, path: PathLike) -> None:
         """Write a safetensors file, which `load_probes` opens."""
@@ -106,6 +107,28 @@ class Probes:
             f"{'/'.join(self.sites)}, layers {format_indices(self.layers)}, "
             f"positions {self.attributes['positions'] or format_indices(self.positions)})"
         )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class KeptProbe(LinearProbe):
+    """One cell's probe, which knows the `source` that it is of, and its `cell` there."""
+
+    source: Probes
+    cell: tuple[int, ...]
+
+    @property
+    def site(self) -> str:
+        """The site that it reads."""
+        return self.source.sites[self.cell[0]]
+
+    @property
+    def layer(self) -> int:
+        """The layer that it reads."""
+        return self.source.layers[self.cell[1]]
+
+    def without(self, fold: int) -> LinearProbe:
+        """The probe that never saw this fold. A number below 0 stands for no fold."""
+        return self if fold < 0 else self.source.training.by_fold[fold][self.cell]
 
 
 def load_probes(path: PathLike) -> Probes:
