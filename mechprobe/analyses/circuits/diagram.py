@@ -76,5 +76,5 @@ def _curve(start: Node, end: Node, port: float) -> tuple[np.ndarray, np.ndarray]
     lift = min((high - low) / 2, 0.5 + 0.1 * rise)
     x = [start.x, start.x + bow, end.x + port + bow, end.x + port]
     t = np.linspace(0, 1, 24)[:, None]
-    weights = [1, 3, 3, 1] * t ** np.arange(4) * (1 - t) ** np.arange(3, -1, -1)
+    weights = np.array([1, 3, 3, 1]) * t ** np.arange(4) * (1 - t) ** np.arange(3, -1, -1)
     return weights @ x, weights @ [low, low + lift, high - lift, high]

@@ -139,11 +139,9 @@ def _score(probe: LinearProbe, x: Float[Tensor, "example *cell d_model"], truth:
 
 def _rates(match: Match, point: OperatingPoint, odds: Outputs, margins: Outputs | None) -> Scores:
     """How probes of classes do as detectors. `margins` are the log odds less the thresholds."""
-    rows, labels = match.folds >= NEW, match.probes.labels
-    groups, truth = (
-        encode_groups(match.acts.groups, len(rows))[rows],
-        truth_of(match)[rows].T.bool(),
-    )
+    scored, labels = match.folds >= NEW, match.probes.labels
+    groups, rows = encode_groups(match.acts.groups, len(scored))[scored], torch.from_numpy(scored)
+    truth = truth_of(match)[rows].T.bool()
     odds = odds[rows].movedim(0, -1)
     right = odds.argmax(-2, keepdim=True) == truth.byte().argmax(0)
     found = {"accuracy": mean_rate(right, torch.ones_like(truth[:1]), groups)}
@@ -155,7 +153,7 @@ def _rates(match: Match, point: OperatingPoint, odds: Outputs, margins: Outputs 
             f'Of the examples of "{match.acts.attributes["task"]}" that can be scored, all or none '
             "have the positive label. Test on some of both kinds."
         )
-    ranking = Ranking(positives, groups, torch.from_numpy(match.folds[rows]), point.fpr)
+    ranking = Ranking(positives, groups, torch.from_numpy(match.folds[scored]), point.fpr)
     odds = odds[..., looked_for, :]
     found |= {"auroc": ranking.auroc(odds), "recall": ranking.recall(odds)}
     if margins is not None:
