@@ -167,6 +167,26 @@ def test_greater_than(script, gpt2):
     np.testing.assert_allclose(table.loc[9, "mean"], built_in.share.squeeze(), atol=1e-3)
 
 
+def test_high_stakes_monitor(script, llama_folder):
+    def rows(count, write):
+        stakes = {"high-stakes": "red", "low-stakes": "green"}
+        return pd.DataFrame(
+            {"inputs": write(f"The note {n} says {word}"), "labels": label, "pair_id": n}
+            for n in range(count)
+            for label, word in stakes.items()
+        )
+
+    rows(12, str).to_json("p.jsonl", orient="records", lines=True)
+    chats = rows(6, lambda text: json.dumps([{"role": "user", "content": f"In {text}"}]))
+    chats.to_json("c.jsonl", orient="records", lines=True)
+    options = {"model": str(llama_folder), "layers": "1", "every": 1, "chats_every": 1}
+    table = script("high_stakes_monitor", Path("p.jsonl"), Path("c.jsonl"), **options)
+    on_chats = table[table.tested == "chats"].set_index("features")
+    assert on_chats.auroc["token counts"] == 1
+    probes = on_chats.loc["activations"]
+    np.testing.assert_allclose(probes.gain, probes.auroc - 1, atol=1e-3)
+
+
 def test_the_password_circuit(script, llama_folder, monkeypatch):
     monkeypatch.setattr("mechprobe.analyses.circuits.circuit.check_contrast", lambda *_: None)
     facts = [
@@ -187,3 +207,19 @@ def test_the_password_circuit(script, llama_folder, monkeypatch):
     found = table[table.circuit == "of passwords"].faithfulness
     assert found.to_numpy() == pytest.approx(expected.values, abs=1e-3)
     assert (table.circuit.str.startswith("without").sum(), table.task.nunique()) == (4, 2)
+
+
+def test_causalgym(script, llama, llama_folder):
+    about = {
+        "templates": ["The {colour} {thing} is"],
+        "label": "colour",
+        "labels": {"red": ["red"], "green": ["green"]},
+        "variables": {"colour": {"red": ["red"], "green": ["green"]}, "thing": ["door", "note"]},
+    }
+    (file := Path("templates.json")).write_text(json.dumps({"doors": about}))
+    options = {"tasks": ("doors",), "layers": "1", "couples": 8, "max_pairs": 16}
+    table = script("arora_causalgym", file, model=str(llama_folder), **options)
+    task, positions = importlib.import_module("arora_causalgym").expand("doors", about, 8)
+    assert task.prompts[0].replace("red", "green") == task.prompts[1]
+    expected = mp.patch(llama, task, "resid_post", 1, positions, along="mean").share.values.ravel()
+    assert table.mean_share.to_numpy() == pytest.approx(expected, abs=1e-3)

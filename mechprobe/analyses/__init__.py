@@ -12,5 +12,6 @@ ANALYSES = {
     "lens": "Lens",
     "accuracy": "Accuracy",
     "dose_response": "DoseResponse",
+    "monitor": "Monitor",
     "erasure": "Erasure",
 }

@@ -1,20 +1,22 @@
 """Figures, drawn from results alone."""
 
-from mechprobe.plot.charts import curves, dose_response, predictions, usage
+from mechprobe.plot.charts import curves, directions, dose_response, predictions, usage
 from mechprobe.plot.diagrams import circuit
 from mechprobe.plot.maps import heatmap, held_and_used, transfer_matrix
-from mechprobe.plot.patterns import attention
+from mechprobe.plot.patterns import attention, transcripts
 from mechprobe.plot.projection import pca
 
 __all__ = [
     "attention",
     "circuit",
     "curves",
+    "directions",
     "dose_response",
     "heatmap",
     "held_and_used",
     "pca",
     "predictions",
+    "transcripts",
     "transfer_matrix",
     "usage",
 ]

@@ -48,6 +48,18 @@ def _steering(model, task):
     return mp.dose_response(model, task, steer, [1], random=1).pointwise
 
 
+def _replies(model, task):
+    edit = mp.Project("resid_post", [1], torch.linspace(-1, 1, 32), positions="last,reply")
+    greedy, sampled = (mp.reply(model, task.select(range(4)), 3, t, edits=edit) for t in (0, 1))
+    return [token for ids in (*greedy.reply_ids, *sampled.reply_ids) for token in ids]
+
+
+def _directions(model, task):
+    along = ["mean", "probe", "learned", "random", torch.linspace(-1, 1, 32)]
+    result = mp.patch(model, task, "resid_post", [1], ["twins_differ", "last"], along=along)
+    return [result[f"{name}_share"] for name in result.along.split()]
+
+
 def _circuits(model, task):
     """Which edges a long search keeps can turn on rounding, so this one takes two steps."""
     options = {"pairs": [(n, n + 1) for n in range(0, 10, 2)]}
@@ -84,6 +96,7 @@ ANALYSES = {
     ),
     "knockout": lambda m, t: mp.knockout(m, t, [1], sources="answer", window=2).pointwise,
     "verdicts": lambda m, t: mp.probe(m, t, patch=True, max_pairs=4, **CELLS).patch_logit_diff,
+    "directions": _directions,
     "lens": lambda m, t: mp.lens(m, t, ["resid_post", "mlp_out"]).pointwise,
     "lens by head": lambda m, t: mp.lens(m, t, "head_out").pointwise,
     "lens by neuron": lambda m, t: mp.lens(m, t, "neuron", [1]).pointwise,
@@ -91,6 +104,8 @@ ANALYSES = {
     "circuits": _circuits,
     "transfer": lambda m, t: mp.transfer(mp.fit_probes(m, t, **CELLS), m, t).bits,
     "steering": _steering,
+    "replies": _replies,
+    "monitor": lambda m, t: mp.monitor(mp.fit_probes(m, t, "mlp_out", 0, "last"), m, t).token_score,
 }
 
 
@@ -107,6 +122,6 @@ def differences(device, design="llama"):
                 name,
                 share,
                 BITS_TOLERANCE
-                if name.startswith(("probe and controls", "transfer"))
+                if name.startswith(("probe and controls", "transfer", "directions", "monitor"))
                 else TOLERANCE,
             )

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,6 +13,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechprobe.analyses.analysis import Analysis, Cost
+from mechprobe.analyses.behaviour.answering import reply_text
 from mechprobe.analyses.scoring import (
     MetricLike,
     change_in,
@@ -22,9 +23,11 @@ from mechprobe.analyses.scoring import (
     opening_notes,
 )
 from mechprobe.analyses.study import Edits, Setup, Study
-from mechprobe.arguments import as_indices
+from mechprobe.arguments import as_count, as_indices
+from mechprobe.edits.selection import Selection
 from mechprobe.edits.steer import Steer, as_strength
 from mechprobe.engine.batches import make_batch
+from mechprobe.engine.decode import decode
 from mechprobe.engine.executor import Executor
 from mechprobe.engine.metrics import Divergence, Metric, last_tokens
 from mechprobe.engine.unembedding import Unembedding
@@ -33,7 +36,7 @@ from mechprobe.locations.positions import Positions, format_positions
 from mechprobe.models.loading.load import ModelSource
 from mechprobe.prompts.answers import Answers, Ids
 from mechprobe.results.measures import Measure
-from mechprobe.results.schema import Axis
+from mechprobe.results.schema import Axis, as_column
 from mechprobe.stats.intervals import interval
 from mechprobe.stats.seeds import generator
 from mechprobe.tasks.task import Task
@@ -41,6 +44,7 @@ from mechprobe.tasks.task import Task
 LogProbabilities = Float[Tensor, "batch d_vocab"]
 
 _STRENGTHS = (-2, -1, -0.5, 0, 0.5, 1, 2)
+_SHOWN_REPLIES, _SHOWN_TOKENS = 3, 32
 _DAMAGE = (
     Measure("kl", "nats", "Damage to other tokens", subtracts=True),
     Measure("unrelated_kl", "nats", "Damage on unrelated prompts", subtracts=True),
@@ -58,6 +62,8 @@ def dose_response(
     metric: MetricLike = None,
     random: int = 5,
     unrelated: Task | None = None,
+    replies: int = _SHOWN_REPLIES,
+    max_new_tokens: int = _SHOWN_TOKENS,
     edits: Edits = (),
     template: str | None = None,
     drop_unmatched: bool = False,
@@ -71,9 +77,12 @@ def dose_response(
         steer: The edit to try. Each of `strengths` multiplies what it adds.
         answer: With `rival`, the two answers to weigh after every prompt, as text or as a token's
             id. The default is each example's own.
-        metric: As in `patch`. `kl` is measured from the prediction with no steering.
+        metric: As in `patch`. `kl` is measured from the prediction with no steering, and is the
+            default where there are no answers.
         random: How many random vectors of the same norm to try beside it.
         unrelated: Prompts that steering should leave alone.
+        replies: For so many evenly spaced examples, the report shows a greedy reply of up to
+            `max_new_tokens` at each strength, beside that under the first random vector.
         edits: Applied first, with and without steering. `template`, `drop_unmatched` and
             `batch_size` are as in `capture`.
         seed: Fixes the random vectors.
@@ -84,7 +93,8 @@ def dose_response(
         the divergence KL(intact, steered) of the next token, in which
         the two answers count as one outcome. With `unrelated`, `unrelated_kl` is that of their next
         token. All are in nats. Each divergence has a `_low` and a `_high`, and each measure has a
-        `random_` twin, by `random` vector. `pointwise` holds each example's change.
+        `random_` twin, by `random` vector. `pointwise` holds each example's change, and
+        `replies_steered` and `replies_random` the replies.
 
     Raises:
         MechprobeError: An example lacks an answer or a rival, or the two can't be told apart.
@@ -103,6 +113,8 @@ def dose_response(
         metric=metric,
         random=random,
         unrelated=unrelated,
+        replies=replies,
+        max_new_tokens=max_new_tokens,
         template=template,
         drop_unmatched=drop_unmatched,
         seed=seed,
@@ -121,6 +133,8 @@ class DoseResponse(Analysis):
     metric: MetricLike = None
     random: int = 5
     unrelated: Task | None = None
+    replies: int = _SHOWN_REPLIES
+    max_new_tokens: int = _SHOWN_TOKENS
 
     maps_cells: ClassVar[bool] = False
 
@@ -134,6 +148,14 @@ class DoseResponse(Analysis):
         if not any(self.strengths):
             raise MechprobeError("strengths has none but 0. Give some, such as [-1, 0, 1].")
         _random_like(self.steer.vector, self.random, self.seed)
+        vars(self).update(
+            replies=as_count("replies", self.replies, 0),
+            max_new_tokens=as_count("max_new_tokens", self.max_new_tokens),
+        )
+
+    @property
+    def writes_replies(self) -> bool:
+        return True
 
     @property
     def name(self) -> str:
@@ -194,22 +216,48 @@ class DoseResponse(Analysis):
             rival="" if self.rival is None else str(self.rival),
             join=answers.join,
             notes=[*answers.notes, *opening_notes(metric, "examples"), *_cancelling(answers)],
+            warnings=_too_late(study, steer),
         )
         dims = ("random", "strength")
         result = result.assign({f"random_{name}": (dims, v.numpy()) for name, v in random.items()})
-        return result.assign_coords(random=range(self.random))
+        return result.assign(self._replies(study, doses)).assign_coords(random=range(self.random))
+
+    def _replies(self, study: Study, doses: Sequence[Steer]) -> dict[str, Any]:
+        """Some examples' replies, by strength: under the vector, and under the first random one."""
+        task, intact = study.task, study.executor
+        if not (count := min(self.replies, len(task)) * task.has_text):
+            return {}
+        examples = [len(task) * number // count for number in range(count)]
+
+        @cache
+        def written(dose: Steer | None) -> list[str]:
+            under = (
+                intact.under(dose.bind(intact), dose.shareable(study.prompts)) if dose else intact
+            )
+            ids = decode(under, examples, self.max_new_tokens)
+            return [reply_text(study.tokenizer, ids[example]) for example in examples]
+
+        found: dict[str, Any] = {
+            "replies_prompt": ("asked", as_column(list(map(task.text_of, examples))))
+        }
+        each = len(self.strengths)
+        for name, own in (("steered", doses[:each]), ("random", doses[each : 2 * each])):
+            if texts := [as_column(written(dose if dose.strength else None)) for dose in own]:
+                found[f"replies_{name}"] = (("asked", "strength"), np.stack(texts, 1))
+        return found
 
     def _weighed(self, setup: Setup) -> tuple[Answers, Metric]:
         """The answers that steering is measured by, and their metric."""
         given = [_checked(option, getattr(self, option), setup) for option in ("answer", "rival")]
         answers = setup.answers if given == [None, None] else setup.encode_answers(given)
-        if needs_answers(self.metric) and not any(answers.own):
+        metric = "kl" if self.metric is None and not any(answers.own) else self.metric
+        if needs_answers(metric) and not any(answers.own):
             raise MechprobeError(
                 'Steering is measured by an answer. Give one, as in answer="true", rival="false", '
                 f'or read "{setup.task.name}" with an answer and a rival for each example.'
             )
         examples = range(len(setup.task))
-        return answers, make_metric(self.metric, setup, examples, answers.own, answers.rivals)
+        return answers, make_metric(metric, setup, examples, answers.own, answers.rivals)
 
 
 def _random_like(
@@ -230,6 +278,15 @@ def _checked(option: str, given: str | int | None, setup: Setup) -> str | int | 
     if not 0 <= token < setup.cfg.d_vocab:
         raise MechprobeError(f"{option} can't be {token}. Give text, or a token's id.")
     return token
+
+
+def _too_late(setup: Setup, steer: Steer) -> list[str]:
+    if Selection.of(setup.prompts, steer.positions).reaches(setup.prompts):
+        return []
+    return [
+        "The reply's first token is predicted before steering at the reply begins, so its numbers "
+        'show nothing. Read the replies, or steer at "last,reply".'
+    ]
 
 
 def _cancelling(answers: Answers) -> list[str]:

@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,9 +18,11 @@ from mechprobe.analyses.transfer.frozen import Probes
 from mechprobe.arguments import format_indices
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.positions import LAST
+from mechprobe.prompts.encode import Prompts
 from mechprobe.results.activations import Activations
 from mechprobe.results.schema import NAMED_ROLES
 from mechprobe.tasks.task import Task
+from mechprobe.tasks.twins import effective_groups
 from mechprobe.text import visible
 
 # In place of a fold's number. A new example is scored by the probe that was fitted on all folds.
@@ -68,7 +70,7 @@ class Match(NamedTuple):
     def warnings(self) -> list[str]:
         """Those of both sides, and of taking probes to another model."""
         both = [*self.acts.attributes["warnings"], *self.probes.attributes["warnings"]]
-        return [*other_model(self.probes, self.acts), *both]
+        return [*other_model(self.probes.attributes, self.acts.attributes), *both]
 
 
 def match_test(probes: Probes, acts: Activations, match_groups: bool) -> Match:
@@ -82,7 +84,8 @@ def match_test(probes: Probes, acts: Activations, match_groups: bool) -> Match:
     acts = dataclasses.replace(acts, held_out=known)
     fitted, tested = _shared_cells(probes, acts)
     repeats = _repeats(probes, acts, fitted, tested)
-    folds = _scoring_folds(probes, acts, repeats, match_groups)
+    question = acts.attributes["question"]
+    folds = _scoring_folds(probes, repeats, acts.groups, question, acts.held_out, match_groups)
     if (folds == LEFT_OUT).all():
         raise MechprobeError(
             f'Every probe has seen every example of "{name}", or its group. '
@@ -147,9 +150,8 @@ def check_width(probes: Probes, model: str, shape: Sequence[int]) -> None:
         )
 
 
-def other_model(probes: Probes, acts: Activations) -> list[str]:
-    """A warning, if the activations don't come from the model that the probes were fitted on."""
-    fitted, tested = probes.attributes, acts.attributes
+def other_model(fitted: Mapping[str, Any], tested: Mapping[str, Any]) -> list[str]:
+    """A warning, if the attributes of probes and of their test name different models."""
     # A folder's revision is a hash of its files, so the path that leads to it doesn't matter.
     same = fitted["model_revision"] == tested["model_revision"]
     if same and (fitted["model_revision"] or fitted["model"] == tested["model"]):
@@ -166,12 +168,23 @@ def other_model(probes: Probes, acts: Activations) -> list[str]:
     ]
 
 
+def folds_of_prompts(probes: Probes, prompts: Prompts, usable: Iterable[int]) -> Folds:
+    """As `Match.folds`, for a task whose activations aren't kept."""
+    task, by_key = prompts.task, _folds_by(probes.training.digests, probes.training.folds)
+    own = zip(task.example_digests(), map(_digest, prompts.input_ids), strict=True)
+    repeats, groups = [by_key[text] | by_key[ids] for text, ids in own], effective_groups(task)[0]
+    return _scoring_folds(probes, repeats, groups, task.shared_question, usable, True)
+
+
 def digests_of(acts: Activations) -> list[list[str]]:
     """Per example, a hash of its text and one of its tokens, where the activations have them."""
-    tokens = [hashlib.sha256(json.dumps(ids).encode()).hexdigest()[:16] for ids in acts.input_ids]
-    tokens = tokens if any(acts.input_ids) else []
+    tokens = list(map(_digest, acts.input_ids)) if any(acts.input_ids) else []
     columns = [column for column in (acts.digests, tokens) if column]
     return [[column[example] for column in columns] for example in range(len(acts.values))]
+
+
+def _digest(ids: Sequence[int]) -> str:
+    return hashlib.sha256(json.dumps(ids).encode()).hexdigest()[:16]
 
 
 def fingerprints_of(
@@ -262,28 +275,32 @@ def _repeats(probes: Probes, acts: Activations, fitted: Indices, tested: Indices
 
 
 def _scoring_folds(
-    probes: Probes, acts: Activations, repeats: list[set[int]], match_groups: bool
+    probes: Probes,
+    repeats: list[set[int]],
+    given: list[str] | None,
+    question: str,
+    usable: Iterable[int],
+    match_groups: bool,
 ) -> Folds:
-    """Give each example the probe that saw neither it nor its group."""
-    groups: Sequence[Hashable] = acts.groups or range(len(repeats))
+    """Give each usable example the probe that saw neither it nor its `given` group."""
+    groups: Sequence[Hashable] = given or range(len(repeats))
     by_name = _folds_by(([name] for name in probes.training.groups or ()), probes.training.folds)
     by_member = defaultdict[Hashable, set[int]](set)
     for group, found in zip(groups, repeats, strict=True):
         by_member[group] |= found
     # A variant of a task, such as one with irrelevant evidence, asks the same question and keeps
     # the automatic names of its groups.
-    question = acts.attributes["question"]
     variant = bool(question) and question == probes.attributes["question"]
 
     def overlapping(example: int) -> set[int]:
         group = groups[example]
-        named = by_name[group] if match_groups and acts.groups else set[int]()
+        named = by_name[group] if match_groups and given else set[int]()
         if _AUTOMATIC.fullmatch(str(group)):
             return repeats[example] or by_member[group] or (named if variant else set())
         return repeats[example] or named or by_member[group]
 
     folds = np.full(len(repeats), LEFT_OUT)
-    for example in acts.held_out:
+    for example in usable:
         if len(found := overlapping(example)) < 2:
             folds[example] = min(found, default=NEW)
     return folds

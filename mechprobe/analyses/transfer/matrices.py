@@ -294,7 +294,8 @@ def _by_task(
         for match in matches:
             own["notes"] += [f'In "{names[column]}": {note}' for note in match.notes]
             own["warnings"] += match.warnings
-    for warning in dict.fromkeys(w for acts in sets for w in other_model(fitted[0], acts)):
+    others = (w for acts in sets for w in other_model(fitted[0].attributes, acts.attributes))
+    for warning in dict.fromkeys(others):
         warnings.warn(warning, stacklevel=3)
     measures = {name: np.stack([column[name] for column in columns], 1) for name in columns[0]}
     result = _result("task", names, measures, np.concatenate(blocks), fitted[0], sets, own)
