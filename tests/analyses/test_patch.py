@@ -55,7 +55,7 @@ def test_patching_equals_a_whole_pass_with_plain_hooks(tmp_path, twins, design, 
 def test_pairs_whose_spans_differ_in_length_are_left_out_and_counted(llama, twins):
     result = patch(llama, twins, "resid_post", positions=POSITIONS)
     assert result.pairs_left_out.values.tolist() == [2, 0, 0]
-    assert "tokens: 2 at" in result.notes and "In 2 of 6 pairs both answers begin" in result.notes
+    assert "tokens: 2 at" in result.notes and "In 2 of 6 pairs the answers begin" in result.notes
     cell, kept = result.isel(site=0, layer=0, position=0), [0, 1, 4, 5]
     assert cell.share == pytest.approx(float(cell.pointwise[kept].sum() / cell.total[kept].sum()))
     with pytest.raises(mp.MechprobeError, match="in no pair do both prompts"):
