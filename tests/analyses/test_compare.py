@@ -61,11 +61,12 @@ def test_numeric_maps_differ_in_bits_and_r2():
         mp.compare(a, b.assign_coords(truth=b.truth + 1))
 
 
-def test_versions_of_the_estimator_are_never_mixed():
-    new = simulate(design([10] * 2), 2, 3, np.random.default_rng(0))
-    pinned = new.assign_attrs(protocol="calibrated-1", estimator="calibrated-1")
-    old = new.copy()
-    del old.attrs["estimator"]
+def test_versions_of_the_estimator_are_never_mixed(stored):
+    old = mp.load_result(stored / "result-v1.nc")  # It names no estimator, so it has the first.
+    new, pinned = (
+        old.assign_attrs(estimator="calibrated-2"),
+        old.assign_attrs(protocol="calibrated-1"),
+    )
     for other in (old, pinned):
         with pytest.raises(mp.MechprobeError, match="estimators differ"):
             mp.compare(new, other)
