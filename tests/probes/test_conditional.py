@@ -48,7 +48,7 @@ def test_a_useless_baseline_takes_nothing_away(spread):
 def test_a_cell_whose_interval_reaches_zero_never_passes(monkeypatch):
     """On real maps, flipping signs passed cells that added a thousandth of a bit."""
     monkeypatch.setattr(
-        "mechprobe.probes.calibrated.inference.whole_map_p",
+        "mechprobe.probes.calibrated.inference.flipped_p",
         lambda values, *_: torch.zeros(values.shape[1:]),
     )
     random, labels = np.random.default_rng(0), np.arange(200) % 2
