@@ -19,7 +19,7 @@ _CHANCE = 0.01
 
 
 def drift_warning(x: Features, targets: Targets) -> list[str]:
-    """A warning, if neighbouring rows of different groups are alike in targets and in features.
+    """A warning, if neighbouring groups are alike in their mean targets and features.
 
     What the targets explain of the features is taken out first, or any sorted file would count.
     """
@@ -51,8 +51,12 @@ def drift_warning(x: Features, targets: Targets) -> list[str]:
 def _neighbours_alike(
     centred: Float[Tensor, "example column"], apart: Bool[Tensor, " pair"], tries: int
 ) -> bool:
-    """Whether some column correlates from row to row, beyond chance in so many `tries`."""
-    before, after = centred[:-1][apart], centred[1:][apart]
+    """Whether some column correlates from group to group, beyond chance in so many `tries`."""
+    stretch = torch.nn.functional.pad(apart.cumsum(0), (1, 0))
+    sums = centred.new_zeros(int(stretch[-1]) + 1, centred.shape[1]).index_add(0, stretch, centred)
+    means = sums / stretch.bincount()[:, None]
+    means = means.where(means.abs() > 1e-9 * centred.abs().amax(0), 0)  # Balanced groups give 0.
+    before, after = means[:-1], means[1:]
     correlation = torch.cosine_similarity(before, after, 0, eps=1e-300).max().item()
     bound = math.tanh(-ndtri(_CHANCE / tries / centred.shape[1]) / math.sqrt(len(before) - 3))
     return correlation > max(bound, _LEAST_CORRELATION)

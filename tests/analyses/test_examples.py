@@ -79,3 +79,9 @@ def test_drift_is_named_and_a_sorted_file_is_not_taken_for_it():
     with pytest.warns(UserWarning, match="drift with their order"):
         mp.v_information(x.cumsum(0), y.cumsum(), numeric=True)
     assert not mp.v_information(x + np.sort(y)[:, None], np.sort(y), numeric=True).warnings
+
+
+def test_balanced_twins_in_a_regular_order_do_not_drift():
+    y = np.tile([0, 1, 1, 0], 25)  # Each group begins with the label that the last one ended on.
+    x = np.random.default_rng(0).normal(size=(100, 4)) + np.linspace(0, 20, 100)[:, None]
+    assert not mp.v_information(x, y, groups=np.arange(100) // 2).warnings

@@ -81,7 +81,7 @@ def test_it_needs_neither_labels_nor_the_probes_span(llama, probes, places):
 
 @pytest.mark.slow
 def test_the_commands_go_from_a_probes_file_to_replies_and_reports(
-    llama, llama_folder, places, probes, tmp_path, monkeypatch, capsys
+    llama, llama_folder, places, probes, tmp_path, monkeypatch, capsys, stored
 ):
     monkeypatch.chdir(tmp_path)
     mp.tasks.write_tasks(places, "places.csv")
@@ -118,6 +118,7 @@ def test_the_commands_go_from_a_probes_file_to_replies_and_reports(
         assert run("monitor", f"--probe p.safetensors {at} --out watched") == 0
     assert "0 new, 1 already done" in capsys.readouterr().out
     tokens = pd.read_csv(next(tmp_path.glob("watched/*/tokens.csv")))
+    assert list(tokens) == list(pd.read_csv(stored / "token_scores-v1.csv"))
     expected = mp.monitor(probe, llama, places).token_score.values
     np.testing.assert_allclose(tokens.token_score, expected[~np.isnan(expected)], atol=1e-4)
 
