@@ -37,9 +37,9 @@ FEWEST_GROUPS = 6
 # All pairs are taken in a group of up to this many examples.
 _SMALL_GROUP = 8
 _UNRELATED = (
-    "{} twins or share a group while their answers differ, so each was paired with the prompt "
-    "that is most like it. Those prompts differ in more than the answer, and a patch carries all "
-    "of those differences."
+    "{} twins or share a group while their answers differ. Each example with no twin was paired "
+    "with the prompt most like it. Those prompts differ in more than the answer, and a patch "
+    "carries all of those differences."
 )
 
 
