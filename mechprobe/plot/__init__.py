@@ -5,6 +5,7 @@ from mechprobe.plot.diagrams import circuit
 from mechprobe.plot.maps import heatmap, held_and_used, transfer_matrix
 from mechprobe.plot.patterns import attention, transcripts
 from mechprobe.plot.projection import pca
+from mechprobe.plot.way import whole_way
 
 __all__ = [
     "attention",
@@ -19,4 +20,5 @@ __all__ = [
     "transcripts",
     "transfer_matrix",
     "usage",
+    "whole_way",
 ]

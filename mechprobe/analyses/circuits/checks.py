@@ -7,7 +7,7 @@ import torch
 
 from mechprobe.analyses.circuits.recording import PerPair, Recording
 from mechprobe.analyses.circuits.runner import Runner
-from mechprobe.errors import MechprobeError
+from mechprobe.errors import MechprobeError, is_out_of_memory
 from mechprobe.models.checks.trial import relative_error, tolerance
 
 _NEEDS = (
@@ -18,7 +18,8 @@ _NEEDS = (
 
 def check_design(cfg: Any) -> None:
     """Refuse, by its configuration, a design that has no exact edges."""
-    if getattr(cfg, "use_normalization_before_and_after", False):
+    olmo = str(getattr(cfg, "original_architecture", "")).startswith(("Olmo2", "Olmo3"))
+    if olmo or getattr(cfg, "use_normalization_before_and_after", False):
         raise _inexact(cfg, "it puts the sum of a layer's heads through a norm")
     if cfg.positional_embedding_type == "shortformer":
         raise _inexact(cfg, "it adds positions inside every layer")
@@ -34,7 +35,12 @@ def check_exact(runner: Runner, pair: int) -> None:
 
     def work(recording: Recording) -> None:
         real = recording.batch.mask.to(study.model.device)
-        whole, changes = recording.run(torch.ones(graph.size))
+        try:
+            whole, changes = recording.run(torch.ones(graph.size))
+        except (RuntimeError, KeyError) as failure:
+            if is_out_of_memory(failure):
+                raise
+            raise _inexact(study.cfg, "its heads can't be given inputs of their own") from failure
         error = relative_error([(whole[real], recording.final.to(whole)[real])])
         if error > most and (study.edits or study.model.left_hooks):
             raise MechprobeError(
