@@ -29,8 +29,8 @@ from tests.generation.conftest import no_real_key, stub  # noqa: F401
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w+) ?(\S*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
-MODELS = ["gpt2", "checkpoints/mine", "meta-llama/Llama-2-7b-hf", "meta-llama/Llama-2-13b-chat-hf"]
-MODELS += [f"HuggingFaceTB/SmolLM2-{size}" for size in ("135M", "135M-Instruct", "360M-Instruct")]
+MODELS = ["gpt2", "meta-llama/Llama-2-13b-chat-hf"]
+MODELS += [f"HuggingFaceTB/SmolLM2-{size}" for size in ("135M", "135M-Instruct")]
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
@@ -75,12 +75,10 @@ def write_evidence(task):
     mp.tasks.write_tasks(task, "tasks.csv")
     pd.read_csv("tasks.csv").to_excel("tasks.xlsx", index=False)
     Path("my-passages.txt").write_text("The government sits in Paris.\nParis is the capital.\n")
-    Path("questions.txt").write_text("What is the capital of Peru?\n")
     shutil.copy(ROOT / "tests" / "tasks" / "fixtures" / "popqa.json", "conflictQA.json")
-    for name, fields in {"password": "0", "commonsense": "0------1------Peru------capital"}.items():
-        Path(f"{name}_evidence").mkdir()
-        for label in range(4):
-            Path(f"{name}_evidence/fact_{label}.txt").write_text(f"{fields}------It is {label}.\n")
+    Path("password_evidence").mkdir()
+    for label in range(4):
+        Path(f"password_evidence/fact_{label}.txt").write_text(f"0------It is {label}.\n")
 
 
 @pytest.fixture(scope="module")
@@ -123,7 +121,7 @@ def run_commands(block, variables):
 @pytest.mark.slow
 def test_a_pages_snippets_run_in_order(page, folder, stub):  # noqa: F811
     variables = {"BASE_URL": stub.url, "MODEL": "stub", "SLURM_ARRAY_TASK_ID": "1"}
-    names = {"__name__": __name__, "BASE_URL": stub.url, "MODEL": "stub"}
+    names = {"__name__": __name__}
     for language, file, block in BLOCK.findall(page.read_text(encoding="utf-8")):
         if language == "python":
             exec(compile(block, page.name, "exec"), names)
