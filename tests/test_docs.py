@@ -136,7 +136,9 @@ def example_of(documented):
 
 
 @pytest.mark.slow
-def test_every_public_function_has_an_example_that_runs(folder):
+def test_every_public_function_has_an_example_that_runs(folder, monkeypatch):
+    # A figure of shares needs pairs that are told apart, which the untrained stand-in's are not.
+    monkeypatch.setattr("mechprobe.analyses.patching.patch.distinguishes", lambda *_: True)
     packages = ("plot", "tasks", "toy")
     public = [f"{package}.{name}" for package in packages for name in getattr(mp, package).__all__]
     public += sorted({*mp.__all__} - {*packages, "MechprobeError"})

@@ -101,10 +101,13 @@ def directions(result: xr.Dataset) -> Figure:
         MechprobeError: No direction was swapped, or the model doesn't tell the pairs apart.
 
     Example:
-        found = mp.patch(model, task, "resid_post", [24, 28], "last", along="mean", max_pairs=12)
+        found = mp.patch(model, task, "resid_post", positions="last", along="mean", max_pairs=12)
         mp.plot.directions(found)
     """
-    refusal = "The result has no shares of directions. Patch again with --along (along=)."
+    refusal = (
+        "The result has no shares of directions. Patch with --along (along=), on pairs that the "
+        "model tells apart."
+    )
     return _named(result, "directions", refusal)
 
 

@@ -16,21 +16,30 @@ from tests.sweeps.helpers import SMALL
 STEER = mp.Steer("resid_post", layers=[1], vector=torch.arange(32.0))
 
 
-def options_of(name, task):
+def options_of(name, task, model):
+    if name == "monitor":
+        probe = mp.fit_probes(model, task, "resid_post", 1, "last").at()
+        return {"probe": probe, "positive": "red"}
     other = dataclasses.replace(task, name="other", labels=task.labels[::-1])
     return {
         "transfer": SMALL | {"test": other},
         "transfer_by_task": {"layers": 1, "others": [other]},
         "accuracy": {"max_new_tokens": 1},
         "dose_response": {"steer": STEER, "random": 1, "answer": "red", "rival": "blue"},
+        "knockout": {"layers": 1, "sources": ["answer"]},
+        "circuit": {"edges": ["input->m0", "m0->logits"], "test_edges": False},
         "erasure": {"erase": mp.Erase(layers=[1], positions="last")},
     }.get(name, SMALL)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ANALYSES)
-def test_a_value_and_its_name_give_one_run_with_the_direct_result(name, llama, doors, tmp_path):
-    task, options = doors, options_of(name, doors)
+def test_a_value_and_its_name_give_one_run_with_the_direct_result(
+    name, llama, doors, tmp_path, monkeypatch
+):
+    # An untrained model doesn't tell the pairs apart, and a circuit would be refused.
+    monkeypatch.setattr("mechprobe.analyses.circuits.circuit.check_contrast", lambda *_: None)
+    task, options = doors, options_of(name, doors, llama)
     value, skip = getattr(mp, ANALYSES[name])(**options), mp.Skip("mlp_out", 0)
     done = mp.sweep(llama, task, tmp_path, analysis=value, edit_sets=[[], skip])
     assert [(run.status, run.error) for run in done.runs] == [("new", "")] * 2

@@ -293,7 +293,9 @@ def test_the_fields_own_data_sets_are_read(shared_data):
     path = shared_data / "world_models" / "world_places.csv"
     (places,) = mp.read_tasks(path, prompt="{name}", target=["latitude", "longitude"])
     assert places.targets["longitude"] == pytest.approx(list(pd.read_csv(path)["longitude"]))
-    assert audit(places) == [] and "more than once in 3 prompts" in "".join(audit(cities))
+    (grouped,) = audit(places)
+    assert "grouped examples that share an exact target" in grouped
+    assert "more than once in 3 prompts" in "".join(audit(cities))
     path = shared_data / "comp_mech" / "redefine.json"
     (facts,) = mp.read_tasks(path, answer="target_new", rival="target_true", spans=["subject"])
     assert facts.prompts == [row["prompt"] for row in json.loads(path.read_bytes())]
