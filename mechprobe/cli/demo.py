@@ -11,7 +11,7 @@ from mechprobe.cli.analyses import Probe
 if TYPE_CHECKING:
     from mechprobe.sweeps.outcome import Sweep
 
-_PAIRS = 24
+_PAIRS = 20
 
 
 def demo(out: Path = Path("runs/demo")) -> int:
