@@ -124,6 +124,7 @@ def test_what_could_not_be_scored_is_refused(llama, task):
         mp.accuracy(llama, task, max_new_tokens=1000)
 
 
+@pytest.mark.slow
 def test_the_command_saves_what_it_prints(
     llama, llama_folder, task, task_file, tmp_path, capsys, stored
 ):

@@ -140,6 +140,7 @@ def test_what_cannot_be_swapped_is_refused(llama, twins, options, message):
         mp.patch(llama, twins, **options)
 
 
+@pytest.mark.slow
 def test_the_flag_takes_names_and_a_file(llama_folder, doors, tmp_path):
     mp.tasks.write_tasks(doors, file := tmp_path / "doors.csv")
     np.save(vector := tmp_path / "vector.npy", np.ones(32))

@@ -296,6 +296,7 @@ def test_bad_input_is_told_its_remedy(llama, paired, options, message):
         mp.circuit(llama, paired, **options)
 
 
+@pytest.mark.slow
 def test_a_sweep_stores_draws_and_exports_it(llama, paired, found, tmp_path):
     (run,) = mp.sweep(llama, [paired], tmp_path, analysis="circuit", sizes=[30], method="eap").runs
     stored = mp.load_result(run.folder)

@@ -46,6 +46,7 @@ def test_the_interval_is_a_paired_t_interval_widened_for_training(llama, task, p
 
 @pytest.mark.parametrize("signal", [0, 4])
 @pytest.mark.parametrize("case", [design([10] * 2), mixed(12, 10, 1)], ids=["few", "mixed"])
+@pytest.mark.slow
 def test_small_maps_with_the_same_information_seldom_differ(case, signal):
     assert differing([case] * 8, 60, signal, signal) <= 1 / 8
 

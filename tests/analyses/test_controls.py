@@ -33,6 +33,7 @@ def test_a_users_baselines_are_probed_alone_and_the_map_beyond_them(llama, task)
         mp.probe(llama, task, baselines={"short": [1, 2]})
 
 
+@pytest.mark.slow
 def test_a_sweep_keys_a_baseline_by_its_values(llama, task, tmp_path):
     def status(baseline):
         return mp.sweep(llama, task, tmp_path, baselines={"mine": baseline}, **CELL).runs[0].status
@@ -40,6 +41,7 @@ def test_a_sweep_keys_a_baseline_by_its_values(llama, task, tmp_path):
     assert [status(len), status(lambda ids: len(ids)), status(max)] == ["new", "reused", "new"]
 
 
+@pytest.mark.slow
 def test_a_failed_control_leaves_the_map_and_is_done_again(llama, task, tmp_path, monkeypatch):
     def fail(*args):
         raise MemoryError
@@ -56,6 +58,7 @@ def test_a_failed_control_leaves_the_map_and_is_done_again(llama, task, tmp_path
     assert "random_weights" in mp.load_result(run.folder).control
 
 
+@pytest.mark.slow
 def test_random_weights_are_drawn_once_for_all_tasks(llama, task, tmp_path, monkeypatch):
     drawn, draw = [], probing.with_random_weights
     monkeypatch.setattr(probing, "with_random_weights", lambda *a: drawn.append(a) or draw(*a))

@@ -143,6 +143,7 @@ def test_a_gap_by_label_makes_equal_tokens_differ(llama, reference, doors):
 
 
 @pytest.mark.parametrize("method", ["exact", "screened"])
+@pytest.mark.slow
 def test_results_depend_on_neither_memory_nor_batches(llama, twins, method, monkeypatch):
     options = {"sites": SITES, "positions": [*POSITIONS, -2], "method": method}
     expected = patch(llama, twins, **options).pointwise

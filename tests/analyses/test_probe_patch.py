@@ -24,6 +24,7 @@ def test_a_probe_with_patching_holds_both_maps(llama, twins):
     assert both.verdict.dims == both.bits.dims
 
 
+@pytest.mark.slow
 def test_the_flag_is_checked_before_any_work_and_changes_the_key(
     llama_folder, twins, tmp_path, capsys
 ):

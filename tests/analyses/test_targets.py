@@ -37,6 +37,7 @@ def test_numbers_get_r2_predictions_controls_and_files(llama, counts, tmp_path):
     assert mp.probe(mp.load_activations(tmp_path / "acts")).r2.equals(result.r2)
 
 
+@pytest.mark.slow
 def test_the_command_probes_numbers_and_compares_edits(llama_folder, counts, tmp_path, capsys):
     mp.tasks.write_tasks(counts, file := tmp_path / "counts.csv")
     options = ["--model", str(llama_folder), "--layers", "1", "--skip", "none", "attn_out:0-1"]

@@ -62,6 +62,7 @@ def on_two_devices(folder):
         np.testing.assert_allclose(found, expected, atol=1e-3, err_msg=name)
 
 
+@pytest.mark.slow
 def test_a_model_on_several_devices_stays_there(apart, llama_folder):
     apart(on_two_devices, llama_folder)
 

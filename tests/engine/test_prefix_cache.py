@@ -164,6 +164,7 @@ def test_a_member_is_the_same_to_the_last_digit_whoever_else_is_wanted(llama, fa
         assert torch.equal(alone.values, together[number].values)
 
 
+@pytest.mark.slow
 def test_a_member_pays_its_parents_no_more_than_their_questions(llama, task, embedded):
     variants = [mp.tasks.with_irrelevant(task, count, PASSAGES) for count in (3, 1, 0, 2)]
     for number, count in enumerate((3, 1, 0, 2)):
@@ -198,6 +199,7 @@ def test_only_tasks_that_share_much_are_a_family(family):
 
 
 @pytest.mark.parametrize("edit", [(), mp.Skip("mlp_out", 0, replace="mean")], ids=["none", "mean"])
+@pytest.mark.slow
 def test_a_sweep_gives_each_task_what_it_gets_alone(llama, family, edit, tmp_path, embedded):
     cells = {"sites": "resid_post", "layers": 1, "positions": "last"}
     mp.sweep(llama, family, tmp_path, edit_sets=[edit], keep_activations=True, **cells)
@@ -212,6 +214,7 @@ def test_a_sweep_gives_each_task_what_it_gets_alone(llama, family, edit, tmp_pat
     assert swept == sum(embedded) if edit else swept < 0.8 * sum(embedded)
 
 
+@pytest.mark.slow
 def test_a_member_that_fails_late_leaves_the_others(llama, family, tmp_path, caplog, monkeypatch):
     from mechprobe.analyses import capture
 
@@ -226,6 +229,7 @@ def test_a_member_that_fails_late_leaves_the_others(llama, family, tmp_path, cap
     assert "3 related tasks one by one: It broke." in caplog.text
 
 
+@pytest.mark.slow
 def test_a_member_that_cant_be_run_is_no_member(llama, family, tmp_path, caplog):
     long = dataclasses.replace(family[2], name="long", question="Why? " * llama.cfg.n_ctx)
     done = mp.sweep(llama, [long, *family[1:3]], tmp_path, layers=0, positions="last")

@@ -38,7 +38,7 @@ def test_no_file_is_needed_but_for_a_models_replies(tmp_path, monkeypatch):
 
 def test_a_model_or_a_task_in_place_of_facts_is_refused_with_the_remedy(llama, task, llama_folder):
     for first in (llama, task):
-        with pytest.raises(mp.MechprobeError, match=r"Give a facts file.*see mp\.accuracy"):
+        with pytest.raises(mp.MechprobeError, match=r"Give a facts file.*see mp\.reply"):
             mp.generate(first, task)
     with pytest.raises(mp.MechprobeError, match=r"out can't be .* writes passages for facts"):
         mp.generate(llama_folder, task)

@@ -62,6 +62,7 @@ def test_no_file_of_a_run_holds_a_path(llama_folder, private, tmp_path, capsys):
     assert "Zq The" not in (out / "report-without-text.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_run_prints_its_own_warnings_and_no_others(llama_folder, tmp_path, capsys):
     colours = ["red", "green", "blue"] * 2
     prompts = [f"{'The note says that ' * n}the door is" for n in range(6)]

@@ -62,6 +62,7 @@ class Applied(mp.Analysis):
         return self.result(study, mp.Measure("size", "", "Size"), self.function(values).mean(-1))
 
 
+@pytest.mark.slow
 def test_a_function_among_the_options_never_reuses_a_run(llama, task, tmp_path):
     def swept(scale):
         analysis = Applied(function=lambda x: scale * x.abs(), **SMALL)
@@ -92,6 +93,7 @@ def hub(tmp_path, monkeypatch):
     return folders
 
 
+@pytest.mark.slow
 def test_each_revision_gets_its_own_runs(hub, task, tmp_path):
     asked = ["step0", "step1", "main"]
     done = mp.sweep("owner/tiny", task, tmp_path / "out", revision=asked, **SMALL)

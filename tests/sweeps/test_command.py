@@ -25,6 +25,7 @@ def probe(llama_folder, tmp_path, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_one_run_gives_the_files_the_summary_and_a_command_that_repeats_it(
     probe, llama, task, task_file, tmp_path, calls, beside_the_model
 ):
@@ -77,6 +78,7 @@ def test_erasure_and_controls_on_one_chosen_task(probe, tasks_file, tmp_path):
     assert (tmp_path / "out" / name / "usage.png").is_file()
 
 
+@pytest.mark.slow
 def test_bad_tasks_are_named_before_loading_and_the_others_run(probe, task, tmp_path):
     one_label = dataclasses.replace(task, name="one label", labels=["red"] * len(task))
     long = dataclasses.replace(task, name="long", evidence=[*task.evidence[:-1], "blue " * 2000])

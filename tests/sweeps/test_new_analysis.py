@@ -24,6 +24,7 @@ def defined():
     return names
 
 
+@pytest.mark.slow
 def test_a_new_analysis_is_swept_resumed_and_reported(defined, llama, places, tmp_path):
     tasks = [places, dataclasses.replace(places.select(range(12)), name="half")]
     options = {"analysis": defined["Growth"], "layers": "1-2"}

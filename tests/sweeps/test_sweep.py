@@ -154,6 +154,7 @@ def test_shards_add_up_to_the_whole(serial, llama_folder, tasks_file, tmp_path):
     assert not mp.sweep(llama_folder, tasks_file, tmp_path / "none", shard="9/9", **SMALL).runs
 
 
+@pytest.mark.slow
 def test_a_task_that_fails_while_running_leaves_the_others(llama_folder, task, tmp_path, caplog):
     def broken(x, hook):
         raise ZeroDivisionError("in the user's hook")
