@@ -8,7 +8,8 @@ from mechprobe.arguments import format_indices
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.sites import SITES, hook_name
 from mechprobe.models.checks.reference import Rows, sample_tokens
-from mechprobe.models.checks.trial import in_float32, record, without_user_hooks
+from mechprobe.models.checks.refusals import refusing
+from mechprobe.models.checks.trial import FAILED_RUN, in_float32, record, without_user_hooks
 from mechprobe.models.devices import HALF, dtype_name
 from mechprobe.models.model import Model
 
@@ -22,7 +23,7 @@ def large_cost(model: Model) -> str:
         return ""
     tokens, dtype = sample_tokens(model.tokenizer, model.cfg), dtype_name(model.cfg.dtype)
     points = {hook_name(site, n) for site in SITES for n in range(model.cfg.n_layers)}
-    with without_user_hooks(model):
+    with refusing(model.name, FAILED_RUN), without_user_hooks(model):
         with in_float32(model) as wide:
             exact, _ = record(wide, tokens, points.intersection(model.hook_points))
         try:
