@@ -120,7 +120,12 @@ def test_attribution_is_the_published_estimate(llama, reference, method, steps):
         expected += np.array(list(map(of_edge, result.edge.values)))
         total += float(score(of_reference(reference)(both[0]) - of_reference(reference)(both[1])))
     np.testing.assert_allclose(result.attribution, expected / total, atol=1e-4)
-    assert set(np.flatnonzero(result.kept[0])) == set(np.argsort(-abs(expected))[:20])
+    scores, kept = dict(zip(result.edge.values, abs(expected), strict=True)), []
+    for _ in range(20):
+        nodes = {"logits", *(edge.partition("->")[0] for edge in kept)}
+        entering = [edge for edge in scores if edge.partition("->")[2].partition("<")[0] in nodes]
+        kept.append(max(set(entering) - set(kept), key=scores.get))
+    assert set(result.edge.values[result.kept[0]]) == set(kept)
 
 
 def test_an_edges_effect_is_what_is_lost_without_it(llama, reference, paired):

@@ -1,6 +1,7 @@
 """Finding circuits: by each edge's attribution, or by a mask that is learned from there."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -12,6 +13,7 @@ from scipy.special import expit
 from torch import Tensor
 
 from mechprobe.analyses.circuits.forward import Mask
+from mechprobe.analyses.circuits.graph import LOGITS, Graph, ends_of
 from mechprobe.analyses.circuits.recording import PerPair, Recording
 from mechprobe.analyses.circuits.runner import Runner
 from mechprobe.stats.seeds import generator
@@ -69,7 +71,8 @@ class Search:
     def _find(
         self, description: str, pairs: Sequence[int], scores: Mask, sizes: Sequence[int]
     ) -> list[Kept]:
-        found = {size: as_kept(_largest(scores, size), len(scores)) for size in sizes}
+        grown = _grown(self._runner.graph, scores, max(sizes))
+        found = {size: as_kept(grown[:size], len(scores)) for size in sizes}
         unsettled = [size for size in sizes if 0 < size < len(scores)]
         if self._method == "learned" and unsettled:
             self._runner.forget()
@@ -149,6 +152,28 @@ def attribute(runner: Runner, pairs: Sequence[int], steps: int, advance: Advance
 def _largest(scores: Mask, count: int) -> Int[Tensor, " count"]:
     """The edges whose scores are furthest from zero, in that order."""
     return scores.abs().argsort(descending=True, stable=True)[:count]
+
+
+def _grown(graph: Graph, scores: Mask, count: int) -> list[int]:
+    """Hanna et al.'s greedy search, which goes back from the logits.
+
+    Each edge in turn is the largest that enters a node of the circuit so far. The largest of all
+    would include many with no way to the logits, which do nothing.
+    """
+    order, names = _largest(scores, len(scores)).tolist(), graph.names()
+    kept, reached = list[int](), {LOGITS}
+    # By the node that they enter, the ranks of larger edges that can't be taken yet.
+    waiting = defaultdict(list)
+    for rank, edge in enumerate(order):
+        waiting[node := ends_of(names[edge])[1]].append(rank)
+        ready = waiting.pop(node) if node in reached else []
+        while ready:
+            kept.append(order[ready.pop(0)])
+            reached.add(sender := ends_of(names[kept[-1]])[0])
+            ready = sorted(ready + waiting.pop(sender, []))
+        if len(kept) >= count:
+            break
+    return kept[:count]
 
 
 def as_kept(edges: ArrayLike, graph_size: int) -> Kept:
