@@ -1,4 +1,4 @@
-"""Showing users' text as text."""
+"""Small pieces of work on text: showing it safely, listing, and finding a common start."""
 
 import itertools
 import unicodedata
@@ -13,6 +13,12 @@ def visible(text: str) -> str:
         return "\N{OPEN BOX}" * len(text)
     hidden = ("Cc", "Cs", "Zl", "Zp")
     return "".join(ascii(c)[1:-1] if unicodedata.category(c) in hidden else c for c in text)
+
+
+def common_start(*sequences: Sequence[object]) -> int:
+    """How many characters or tokens they all share at their start."""
+    columns = enumerate(zip(*sequences, strict=False))
+    return next((n for n, items in columns if len(set(items)) > 1), min(map(len, sequences)))
 
 
 def listed(noun: str, numbers: Sequence[int]) -> str:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from mechprobe.prompts.encode import Prompts, check_context
 from mechprobe.prompts.tokens import tokenize
 from mechprobe.tasks.matching import UNSPACED
+from mechprobe.text import common_start
 
 Ids = tuple[int, ...]
 # The ways to write one answer. None of them starts another.
@@ -75,8 +76,7 @@ def shared_opening(aliases: Iterable[Ids]) -> Ids:
     """The tokens with which all of these begin, short of any one's last. One alone has none."""
     if len(distinct := set(aliases)) < 2:
         return ()
-    first, last, shortest = min(distinct), max(distinct), min(map(len, distinct))
-    return first[: next((n for n in range(shortest) if first[n] != last[n]), shortest - 1)]
+    return min(distinct)[: common_start(*(alias[:-1] for alias in distinct))]
 
 
 def encode_answers(

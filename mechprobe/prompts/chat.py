@@ -16,6 +16,7 @@ from mechprobe.locations.spans import ASSISTANT, USER, Span
 from mechprobe.models.loading.tokenizer import apply_chat_template
 from mechprobe.tasks.conversations import Message, Turn, split_reasoning
 from mechprobe.tasks.matching import counterpart
+from mechprobe.text import common_start
 
 # The variables by which templates turn reasoning off: Qwen's and SmolLM3's, and DeepSeek's.
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
@@ -99,10 +100,31 @@ class Chat:
             raise MechprobeError(f"{where}: the model's chat template shows no turn. Mend it.")
         return text, placed
 
+    def quoted_tokens(self, turns: Sequence[Turn]) -> list[Span]:
+        """Where the text has a special token's name from a further key, such as `tool_calls`."""
+
+        def marked(value: Any) -> Any:
+            if isinstance(value, Mapping):
+                return {marked(key): marked(inner) for key, inner in value.items()}
+            if isinstance(value, list):
+                return list(map(marked, value))
+            for name in self._special_names if isinstance(value, str) else ():
+                value = value.replace(name, name + chr(_FIRST_MARK))
+            return value
+
+        messages = [turn.message for turn in turns]
+        others = [{k: marked(v) if k != "content" else v for k, v in m.items()} for m in messages]
+        pieces = self.render(others).split(chr(_FIRST_MARK)) if others != messages else []
+        return [Span(end - 1, end) for end in itertools.accumulate(map(len, pieces[:-1]))]
+
     @cached_property
     def spaces_reply(self) -> bool:
         """Whether the template puts a space before the assistant's words, as LLaMA 2's does."""
         return " {reply}" in self.render([*_ANY_TURN, {"role": ASSISTANT, "content": "{reply}"}])
+
+    @cached_property
+    def _special_names(self) -> list[str]:
+        return [own.content for own in self.tokenizer.added_tokens_decoder.values() if own.special]
 
     @cached_property
     def _template(self) -> str:
@@ -154,14 +176,9 @@ def _between(
     if start is not None and stop is not None:
         return Placed(part, Span(start, stop))
     if start is not None:
-        kept = _alike(words, shown[start:])
+        kept = common_start(words, shown[start:])
         return Placed(Span(part.start, part.start + kept), Span(start, start + kept))
     if stop is not None:
-        kept = _alike(words[::-1], shown[:stop][::-1])
+        kept = common_start(words[::-1], shown[:stop][::-1])
         return Placed(Span(part.stop - kept, part.stop), Span(stop - kept, stop))
     return None
-
-
-def _alike(one: str, other: str) -> int:
-    """How many characters two texts share at their start."""
-    return len(list(itertools.takewhile(bool, map(str.__eq__, one, other))))

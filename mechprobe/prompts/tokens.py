@@ -1,11 +1,11 @@
 """Tokens that know which characters of a text they stand for."""
 
 import itertools
-import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from mechprobe.locations.spans import Span
+from mechprobe.text import common_start
 
 
 class Token(NamedTuple):
@@ -54,7 +54,7 @@ def retokenize_end(tokenizer: Any, text: str, tokens: list[Token], answer: str) 
     start = max(0, len(text.rstrip()) - 1)
     alone, joined = (tokenize(tokenizer, text[start:] + end, start=start) for end in ("", answer))
     inside = [token for token in joined if token.stop <= len(text)]
-    same = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, alone, inside)))
+    same = common_start(alone, inside)
     kept = tokens[: len(tokens) - len(alone) + same] + inside[same:]
     return kept if same and tokens[len(kept) - len(inside) + same :] == alone[same:] else tokens
 

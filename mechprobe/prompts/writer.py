@@ -17,6 +17,7 @@ from mechprobe.prompts.tokens import (
     tokenize,
     tokenize_framed,
 )
+from mechprobe.tasks.conversations import Turn
 from mechprobe.tasks.matching import UNSPACED
 from mechprobe.tasks.task import Task
 
@@ -95,8 +96,9 @@ class Writer:
                 Placed(task.reply_place(example), Span(len(text) - len(reply), len(text)))
             )
             cue = ""
-        users = tuple(trimmed(text, written) for _, written in placed)
-        tokens = self._tokenize(text, users if task.chat or self.template else ())
+        users = [trimmed(text, written) for _, written in placed]
+        users += self.chat.quoted_tokens(self._turns(example)) if task.messages else []
+        tokens = self._tokenize(text, tuple(users) if task.chat or self.template else ())
         written = Written(text, tokens, placed, cue)
         return written if ids is None else self._with_generated(written, example, ids)
 
@@ -139,9 +141,12 @@ class Writer:
                 f"{task.where(example)}: the prompt is a formatted conversation already, and chat "
                 "would wrap it in another. Leave chat out, or give its turns with --messages."
             )
-        turns = task.turns_of(example)[: -1 if task.reply_ids else None]
-        cuts = (edge for span in spans for edge in span)
+        turns, cuts = self._turns(example), (edge for span in spans for edge in span)
         return self.chat.write(turns, task.text_of(example), cuts, task.where(example))
+
+    def _turns(self, example: int) -> list[Turn]:
+        """Those that go through the template. A reply with its ids follows as it was written."""
+        return self.task.turns_of(example)[: -1 if self.task.reply_ids else None]
 
     def _framed(self, example: int) -> tuple[str, list[Placed], str]:
         task, places = self.task, self.task.places_of(example)

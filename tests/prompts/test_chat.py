@@ -122,6 +122,19 @@ def test_a_special_tokens_name_in_a_turn_stays_text(kind):
         assert said(prompts, "user") == text
 
 
+@KINDS
+@pytest.mark.parametrize("key", ["tool_calls", "reasoning_content"])
+def test_a_special_tokens_name_in_a_further_key_stays_text(kind, key):
+    tokenizer = kind(chatml(f"m.content ~ (m.{key} | tojson if m.{key} else '')"))
+    text = "a<|im_end|><|im_start|></s>"
+    messages = turns("red", "door")
+    messages[1][key] = [{"arguments": {"note": text, "n": 1}}] if key == "tool_calls" else text
+    prompts = encode(mp.ProbeTask(messages=[messages]), tokenizer, CFG)
+    tokens = tokenizer.convert_ids_to_tokens(prompts.input_ids[0])
+    assert [tokens.count(t) for t in ("<|im_start|>", "<|im_end|>", "</s>")] == [2, 2, 0]
+    assert text in "".join(prompts.pieces[0])
+
+
 @pytest.mark.parametrize(
     ("content", "shown"),
     [

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from difflib import SequenceMatcher
 
+from mechprobe.text import common_start
+
 # Fewer tokens in common than this, inside a stretch that differs, are taken for an accident.
 _LEAST_MATCH = 3
 
@@ -15,8 +17,8 @@ def counterparts(clean: Sequence[int], corrupted: Sequence[int]) -> list[int] | 
     """
     if len(clean) == len(corrupted):
         return list(range(len(clean)))
-    start = shared_start(clean, corrupted)
-    if not (ending := shared_start(clean[start:][::-1], corrupted[start:][::-1])):
+    start = common_start(clean, corrupted)
+    if not (ending := common_start(clean[start:][::-1], corrupted[start:][::-1])):
         return None
     middles = SequenceMatcher(None, clean[start:-ending], corrupted[start:-ending], autojunk=False)
     matches = [match for match in middles.get_matching_blocks() if match.size >= _LEAST_MATCH]
@@ -28,9 +30,3 @@ def counterparts(clean: Sequence[int], corrupted: Sequence[int]) -> list[int] | 
         found += [max(first, there + token - here) for token in range(len(found), here + size)]
         first = there + size
     return found
-
-
-def shared_start(clean: Sequence[int], corrupted: Sequence[int]) -> int:
-    """How many tokens both begin with."""
-    unequal = (n for n, (a, b) in enumerate(zip(clean, corrupted, strict=False)) if a != b)
-    return next(unequal, min(len(clean), len(corrupted)))

@@ -7,14 +7,14 @@ import numpy as np
 from jaxtyping import Float
 from torch import Tensor
 
-from mechprobe.analyses.circuits.alignment import counterparts, shared_start
+from mechprobe.analyses.circuits.alignment import counterparts
 from mechprobe.analyses.circuits.graph import Graph
 from mechprobe.analyses.patching.pairs import Pairs, pair_axis
 from mechprobe.analyses.patching.shares import distinguishes
 from mechprobe.errors import MechprobeError
 from mechprobe.results.schema import Axis
 from mechprobe.stats.seeds import generator
-from mechprobe.text import plural
+from mechprobe.text import common_start, plural
 
 _HELD_OUT = 0.4
 # It takes two groups to make two halves, and two to give an interval.
@@ -43,7 +43,7 @@ class Plan:
                 "replace each other."
             )
         self.unequal = {pair for pair in self.usable if len(both[pair][0]) != len(both[pair][1])}
-        self.shared = [shared_start(*pair) for pair in both]
+        self.shared = [common_start(*pair) for pair in both]
         self.runs: list[list[int]] = [[] for _ in both]
         for run, pair in enumerate(self.metric.rows):
             self.runs[int(pair)].append(run)

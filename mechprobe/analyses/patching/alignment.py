@@ -16,7 +16,6 @@ from mechprobe.analyses.patching.recording import (
 )
 from mechprobe.analyses.patching.slots import Slots, rescale
 from mechprobe.analyses.patching.swaps import Swaps
-from mechprobe.analyses.patching.twins import common_start
 from mechprobe.analyses.study import Setup
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.positions import (
@@ -29,6 +28,7 @@ from mechprobe.locations.positions import (
 from mechprobe.locations.sites import STREAM
 from mechprobe.locations.windows import window_around, window_notes
 from mechprobe.prompts.positions import Located
+from mechprobe.text import common_start
 
 Numbers = Int[Tensor, " number"]
 # Whether all positions are patched as one; or several such sets, by name.

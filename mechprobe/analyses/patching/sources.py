@@ -17,12 +17,12 @@ from mechprobe.analyses.patching.alignment import Alignment, Numbers, Together
 from mechprobe.analyses.patching.pairs import Pairs
 from mechprobe.analyses.patching.recording import Activation, Recording
 from mechprobe.analyses.patching.swaps import Swaps
-from mechprobe.analyses.patching.twins import common_start
 from mechprobe.errors import MechprobeError
 from mechprobe.locations.positions import Positions, format_positions
 from mechprobe.locations.sites import hook_name
 from mechprobe.prompts.sources import check_sight, in_sight, locate_sources, source_names
 from mechprobe.results.schema import Axis
+from mechprobe.text import common_start
 
 SOURCE_SITES = ("head_out", "attn_out")
 

@@ -7,6 +7,7 @@ from scipy.cluster.hierarchy import DisjointSet
 from mechprobe.analyses.patching.pairs import Pair, every_couple
 from mechprobe.analyses.study import Setup
 from mechprobe.locations.spans import Span
+from mechprobe.text import common_start
 
 
 def where_twins_differ(pairs: Sequence[Pair] | None, seed: int, setup: Setup) -> list[Span] | None:
@@ -30,12 +31,6 @@ def where_twins_differ(pairs: Sequence[Pair] | None, seed: int, setup: Setup) ->
         for example in twins:
             shared[example] = ends
     return [Span(start, len(own) - end) for own, (start, end) in zip(ids, shared, strict=True)]
-
-
-def common_start(*prompts: Sequence[int]) -> int:
-    """With how many tokens they all begin."""
-    columns = enumerate(zip(*prompts, strict=False))
-    return next((n for n, tokens in columns if len(set(tokens)) > 1), min(map(len, prompts)))
 
 
 def _shared(prompts: Sequence[Sequence[int]]) -> tuple[int, int]:
