@@ -6,8 +6,8 @@ from typing import Any
 
 from mechprobe.storage.files import PathLike
 from mechprobe.storage.formats import FACTS, VERSION_COLUMN
-from mechprobe.tasks.build import rows_by_task, shared_list
 from mechprobe.tasks.matching import plain, plain_label
+from mechprobe.tasks.partition import rows_by_task, shared_list
 from mechprobe.tasks.tables.columns import Layout
 from mechprobe.tasks.tables.rows import Row
 from mechprobe.tasks.task import Task

@@ -13,8 +13,7 @@ import dataclasses
 import hashlib
 import itertools
 import json
-import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Self
 
@@ -28,48 +27,24 @@ from mechprobe.locations.spans import (
     USER,
     Span,
 )
-from mechprobe.tasks.conversations import Message, Turn, as_messages
+from mechprobe.tasks.conversations import Message, Turn
+from mechprobe.tasks.fields import COLUMNS, settle
 from mechprobe.tasks.matching import counterpart, mentions, place_of
 from mechprobe.tasks.places import find_span, span_names
 from mechprobe.tasks.values import (
-    as_aliases,
-    as_chat_options,
     as_column,
-    as_ids,
     as_list,
-    as_named,
-    as_span,
     as_texts,
-    is_missing,
-    is_text,
 )
 from mechprobe.text import listed
 
 Spans = Mapping[str, Sequence[str | tuple[int, int]]]
 """By name, each example's span: its text, or its start and stop in characters."""
 
-# The fields that may hold a list, or lists by name, with an entry per example.
-_COLUMNS = (
-    *("question", "evidence", "prompts", "corrupted", "input_ids", "spans", "labels", "targets"),
-    *("answers", "answer_ids", "rivals", "rival_ids", "truths", "own_entities"),
-    *("groups", "is_test", "rows", "other_columns", "messages", "system", "replies", "reply_ids"),
-)
 # Stored files know tasks by their digests. These fields are hashed even where they are empty, and
 # the others only where they are given, so that a new field changes no digest.
 _HASHED_OF_TEXT = ("question", "evidence", "labels", "answers", "truth", "entities", "groups")
 _HASHED_OF_IDS = ("labels", "groups")
-
-_CONVERTERS: dict[str, Callable[[Any], Any]] = {
-    **dict.fromkeys(("truth", "entities", "notes", "tokens", "roles"), as_texts),
-    **dict.fromkeys(("answers", "rivals", "truths", "own_entities"), as_aliases),
-    **dict.fromkeys(("prompts", "corrupted", "is_test"), as_list),
-    "groups": lambda groups: as_column("groups", groups),
-    "rows": lambda rows: list(map(int, rows)),
-    "other_columns": list,
-    "replies": lambda replies: as_column("replies", replies),
-    "reply_ids": lambda column: list(map(as_list, as_ids("reply_ids", column))),
-    "chat_options": as_chat_options,
-}
 
 
 @dataclass(frozen=True, repr=False)
@@ -153,21 +128,7 @@ class Task:
     reply_ids: Sequence[Sequence[int]] = ()
 
     def __post_init__(self) -> None:
-        self._read_messages()
-        self._normalise()
-        self._check_lengths()
-        self._share("truth", "truths")
-        self._share("entities", "own_entities")
-        self._check_texts("prompt", self.prompts or ())
-        self._check_texts("evidence", self.evidence)
-        self._check_texts("corrupted prompt", self.corrupted)
-        if self.labels and self.targets:
-            raise MechprobeError(f'Give the task "{self.name}" labels or targets, not both.')
-        self._set(targets={name: self._numbers(name) for name in self.targets})
-        for name in self.spans:
-            self.locate(name)
-        if self.is_test is not None:
-            self._set(is_test=self._sides(self.is_test))
+        settle(self)
 
     def __len__(self) -> int:
         return len(self.labels or self.prompts or self.evidence or self.input_ids)
@@ -362,7 +323,7 @@ class Task:
                 return {name: taken(values) for name, values in column.items()}
             return [column[i] for i in kept] if column and isinstance(column, list) else column
 
-        return dataclasses.replace(self, **{name: taken(getattr(self, name)) for name in _COLUMNS})
+        return dataclasses.replace(self, **{name: taken(getattr(self, name)) for name in COLUMNS})
 
     def without_unmatched(self, spans: Iterable[str]) -> Self:
         """The task less the examples that lack any of these spans, with a note that says which."""
@@ -440,108 +401,6 @@ class Task:
         replies = [self.replies] if self.replies else []
         return [_hash(parts)[:16] for parts in zip(*shown, *replies, strict=True)]
 
-    def _set(self, **fields: Any) -> None:
-        for name, value in fields.items():
-            object.__setattr__(self, name, value)
-
-    def _read_messages(self) -> None:
-        """A conversation's prompt is the text of its turns, which makes it like any other."""
-        numbers = self.rows if self.rows is not None else ()
-        messages = [
-            as_messages(given, self.where(example) if len(numbers) else f"messages[{example}]")
-            for example, given in enumerate(as_list(self.messages))
-        ]
-        if messages:
-            prompts = ["\n".join(message["content"] for message in each) for each in messages]
-            if len(self.corrupted) or (self.prompts is not None and list(self.prompts) != prompts):
-                raise MechprobeError("A task of messages takes no prompts, clean or corrupted.")
-            self._set(prompts=prompts)
-        systems = ["" if is_missing(text) else str(text) for text in as_list(self.system)]
-        self._set(
-            messages=messages, system=systems if len(set(systems)) > 1 else "".join(systems[:1])
-        )
-        if self.prompts is not None and (messages or self.system or self.chat_options):
-            self._set(chat=True)
-
-    def _normalise(self) -> None:
-        """Store every field as plain lists, whatever was passed."""
-        questions, evidence = as_list(self.question), as_list(self.evidence)
-        ids = [[int(token) for token in example] for example in self.input_ids]
-        asks = self.prompts is None and not ids
-        if not asks and (evidence or any(questions)):
-            raise MechprobeError("Give a task either prompts, or a question and evidence.")
-        of_text = any(own is not None for own in (self.prompts, self.answers, self.rivals))
-        of_ids = any(map(len, (self.tokens, self.roles)))
-        if (ids and (of_text or len(self.spans))) or (of_ids and not ids):
-            raise MechprobeError("Give a task either text or ids. For ids, use mp.tasks.TokenTask.")
-        if asks and not (questions and all(map(is_text, questions))):
-            raise MechprobeError("A task's question is empty. Give the text to ask the model.")
-        for role in (ANSWER, RIVAL):
-            if len(getattr(self, f"{role}_ids")) and getattr(self, f"{role}s") is not None:
-                raise MechprobeError(f"Give a task's {role}s as text or as ids, not both.")
-        if len(self.corrupted) and self.prompts is None:
-            raise MechprobeError("corrupted is for a task of prompts. Name theirs with --prompt.")
-        if self.chat and self.prompts is None:
-            raise MechprobeError(
-                "chat is for a task of prompts. Leave it out: a question and its evidence always "
-                "go through the model's chat template."
-            )
-        shared = len(set(questions)) == 1 and len(questions) in (1, len(evidence))
-        self._set(
-            question=questions[0] if shared else questions,
-            name=self.name or (questions[0] if shared else "questions") or "prompts",
-            evidence=evidence,
-            labels=as_column("labels", self.labels),
-            chat=bool(self.chat),
-            spans={name: list(map(as_span, own)) for name, own in as_named("spans", self.spans)},
-            targets=dict(as_named("targets", self.targets)),
-            input_ids=ids,
-            answer_ids=as_ids("answer_ids", self.answer_ids),
-            rival_ids=as_ids("rival_ids", self.rival_ids),
-            bos=bool(self.bos),
-            space=None if self.space is None else bool(self.space),
-        )
-        for name, convert in _CONVERTERS.items():
-            if (given := getattr(self, name)) is not None:
-                self._set(**{name: convert(given)})
-
-    def _check_lengths(self) -> None:
-        if not len(self):
-            raise MechprobeError(f'Task "{self.name}" has no examples. Give it some.')
-        optional = ["labels", "evidence"] if self.prompts or self.input_ids else ["labels"]
-        optional += ["corrupted", "rival_ids", "messages", "reply_ids"]
-        optional += [] if self.reply_ids else ["replies"]
-        optional += [] if self.input_ids else ["input_ids", "answer_ids"]
-        for name in _COLUMNS:
-            value = getattr(self, name)
-            for title, column in (value if isinstance(value, dict) else {name: value}).items():
-                given = isinstance(column, list) and (column or name not in optional)
-                if given and len(column) != len(self):
-                    raise MechprobeError(
-                        f'Task "{self.name}" has {len(self)} '
-                        f"{'labels' if self.labels else 'examples'} but {len(column)} entries in "
-                        f"{title}. Give one of each per example."
-                    )
-        if {len(self.roles), *map(len, self.input_ids)} != {len(self.tokens)}:
-            raise MechprobeError(
-                f'Task "{self.name}" names {len(self.tokens)} tokens. '
-                "Give as many roles, and as many ids in every example."
-            )
-
-    def _check_texts(self, noun: str, texts: Sequence[Any]) -> None:
-        for example, text in enumerate(texts):
-            if not is_text(text):
-                raise MechprobeError(
-                    f"{self.where(example)}: the {noun} is {text!r}. "
-                    "Give it text, or leave the example out."
-                )
-
-    def _share(self, shared: str, own: str) -> None:
-        """Hold a list once where all examples have the same, and else per example."""
-        if lists := [aliases or getattr(self, shared) for aliases in getattr(self, own) or ()]:
-            same = lists.count(lists[0]) == len(lists)
-            self._set(**{shared: lists[0] if same else [], own: None if same else lists})
-
     def _kept(self, span: str, found: list[bool]) -> Self:
         if all(found):
             return self
@@ -553,36 +412,6 @@ class Task:
             )
         note = f'dropped {found.count(False)} of {len(self)} examples that lack the span "{span}"'
         return dataclasses.replace(self.select(found), notes=[*self.notes, f"{note} ({lacking})."])
-
-    def _sides(self, given: Sequence[Any]) -> list[bool]:
-        for example, side in enumerate(given):
-            if is_missing(side) or side not in (True, False):
-                raise MechprobeError(f"{self.where(example)}: is_test is {side!r}. Give a boolean.")
-        groups = self.groups or ()
-        tested = set(itertools.compress(groups, given))
-        trained = (group for group, side in zip(groups, given, strict=False) if not side)
-        if both := [group for group in trained if group in tested]:
-            rows = [example for example, group in enumerate(groups) if group == both[0]]
-            more = f", as do {len(set(both)) - 1} more" if len(set(both)) > 1 else ""
-            raise MechprobeError(
-                f'{self.where_all(rows)}: the group "{both[0]}" has both training and test rows'
-                f"{more}. Put each group on one side of the split, or leave out --split or --group."
-            )
-        return list(map(bool, given))
-
-    def _numbers(self, target: str) -> list[float]:
-        numbers = []
-        for example, value in enumerate(self.targets[target]):
-            try:
-                numbers.append(float(value))
-            except (TypeError, ValueError):
-                numbers.append(math.nan)
-            if not math.isfinite(numbers[-1]):
-                raise MechprobeError(
-                    f'{self.where(example)}: the target "{target}" is {value!r}. '
-                    "Give it a number, or leave the example out."
-                )
-        return numbers
 
 
 ProbeTask = Task  # Its public name.
