@@ -72,6 +72,8 @@ def test_the_bag_of_tokens_is_scikit_learns():
     ids = np.random.default_rng(0).integers(0, 60, (8, 12)).tolist()
     expected = CountVectorizer(analyzer=list, min_df=2).fit_transform(ids).toarray()
     np.testing.assert_array_equal(bag_of_tokens(ids), expected)
+    again = bag_of_tokens(ids * 2, list("abcdefgh") * 2)
+    np.testing.assert_array_equal(again, np.tile(expected, (2, 1)))
 
 
 def test_mistakes_are_refused_before_the_model_runs(llama, task, monkeypatch):

@@ -56,9 +56,10 @@ def add_controls(
     if random is not None:
         maps[RANDOM_WEIGHTS] = lambda: random().estimate(protocol)
     if ids is not None:
-        maps["beyond_tokens"] = lambda: own.estimate(strong, baseline=bag_of_tokens(ids))
-        for features in (bag_of_tokens, prompt_length):
-            alone[features.__name__] = partial(_of_text, own, strong, features, ids)
+        bag = partial(bag_of_tokens, ids, own.examples.groups)
+        maps["beyond_tokens"] = lambda: own.estimate(strong, baseline=bag())
+        alone["bag_of_tokens"] = lambda: own.estimate(strong, x=bag(), progress=False)
+        alone["prompt_length"] = lambda: own.estimate(strong, x=prompt_length(ids), progress=False)
         alone[TOKEN_IDENTITY] = partial(token_identity, own, strong, embedding)
     maps, alone = ({n: f for n, f in some.items() if n in names} for some in (maps, alone))
     if baselines:
@@ -82,10 +83,6 @@ def _shuffled(own: Estimates, protocol: str) -> Estimate:
     examples = own.examples
     shuffled = shuffle_labels(examples.y, examples.groups, own.seed, numeric=examples.numeric)
     return own.estimate(protocol, y=shuffled)
-
-
-def _of_text(own: Estimates, protocol: str, features: Callable[[Any], Any], ids: Any) -> Estimate:
-    return own.estimate(protocol, x=features(ids), progress=False)
 
 
 def _measured(
@@ -115,7 +112,7 @@ def token_identity(own: Estimates, protocol: str, embedding: Embedding | None) -
         read = [tuple(row[start:stop]) for row, (start, stop) in zip(ids, spans, strict=True)]
         if len(set(read)) == 1:
             continue
-        views = [bag_of_tokens(read)]
+        views = [bag_of_tokens(read, own.examples.groups)]
         if embedding is None:
             views += _free_of_context(own.values[:, :, 0, position], read)
         else:
@@ -135,12 +132,20 @@ def _free_of_context(
     return [x for x in sites if torch.allclose(x, x[first], rtol=1e-3, atol=1e-6)]
 
 
-def bag_of_tokens(input_ids: Sequence[Sequence[int]]) -> Float[Tensor, "example vocabulary"]:
-    """How often each prompt holds each token. A token in one prompt alone can teach nothing."""
+def bag_of_tokens(
+    input_ids: Sequence[Sequence[int]], groups: Sequence[str] | None = None
+) -> Float[Tensor, "example vocabulary"]:
+    """How often each prompt holds each token. A token in one prompt alone can teach nothing.
+
+    A prompt that recurs within a group, as a sentence does for each of its words, counts once.
+    """
     rows = torch.tensor([row for row, ids in enumerate(input_ids) for _ in ids])
     tokens = torch.tensor([token for ids in input_ids for token in ids])
     (rows, tokens), counts = torch.stack([rows, tokens]).unique(dim=1, return_counts=True)
-    shared = tokens.bincount()[tokens] > 1
+    prompts = set(zip(groups or range(len(input_ids)), map(tuple, input_ids), strict=True))
+    shared = (
+        torch.tensor([token for _, ids in prompts for token in set(ids)]).bincount()[tokens] > 1
+    )
     vocabulary, columns = tokens[shared].unique(return_inverse=True)
     bag = torch.zeros(len(input_ids), max(len(vocabulary), 1))
     bag[rows[shared], columns] = counts[shared].float()
