@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 from scripts import run, save, swept
-from summary import COLOURS, curves, new_figure, tiled
+from summary import curves, new_figure, tiled
 
 import mechprobe as mp
 
@@ -17,8 +17,8 @@ def main(
     /,
     model: str = "gpt2",
     pairs: int = 160,
-    sizes: tuple[int, ...] = (100,),
-    test_edges: bool = False,
+    sizes: tuple[int, ...] = (50, 100, 200, 500),
+    test_edges: bool = True,
     out: Path = Path("figures"),
     runs: Path = Path("runs/figures"),
 ) -> None:
@@ -27,8 +27,9 @@ def main(
     (task,) = mp.read_tasks(ioi, prompt="clean", corrupted="corrupted", bos=True, **answers)
     tasks, runs = [task.select(range(pairs))], runs / "circuit"
     (learned,) = swept(model, tasks, runs, analysis="circuit", sizes=sizes, test_edges=test_edges)
-    more = {"sizes": [*sizes, 10 * max(sizes)], "method": "eap-ig", "test_edges": False}
-    (ranked,) = swept(model, tasks, runs, analysis="circuit", **more)
+    more = [*sizes, 2 * max(sizes), 4 * max(sizes)]
+    options = {"method": "eap-ig", "test_edges": False}
+    (ranked,) = swept(model, tasks, runs, analysis="circuit", sizes=more, **options)
     ours = [
         result[MEASURES].to_dataframe().reset_index().assign(method=name)
         for name, result in (("learned mask", learned), ("EAP-IG", ranked))
@@ -43,10 +44,9 @@ def main(
     table = pd.concat([*ours, theirs]).rename(columns={"size": "Edges", "faithfulness": "mean"})
 
     figure = new_figure(
-        5.5, 4, "Faithfulness by size", "Bands and bars are 95% intervals on held-out pairs."
+        5.5, 4, "Faithfulness by size", "Bands are 95% intervals on held-out pairs."
     )
     curves(panel := figure.subplots(), table, "method", "", "Faithfulness", x="Edges")
-    panel.vlines(learned["size"], learned.low, learned.high, COLOURS[0])
     panel.set_xscale("log")
     panel.axhline(1, color="#999999", lw=0.7, zorder=0)
     caption = f"Found on {learned.found_on} pairs, and scored on {learned.sizes['pair']} others."

@@ -4,9 +4,10 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
 from scipy.stats import bootstrap, mannwhitneyu
 from scripts import run, save, short
-from summary import new_figure
+from summary import curves, new_figure
 
 import mechprobe as mp
 
@@ -19,20 +20,14 @@ def main(
     chats: Path,
     /,
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
-    layers: str = "3,7",
-    every: int = 3,
-    chats_every: int = 2,
+    layers: str | None = None,
     out: Path = Path("figures"),
 ) -> None:
-    """Fit on one in `every` of the prompts' groups. Test out of fold, and on the chats."""
-    loaded = mp.load_model(model)
-    (fitted,) = mp.read_tasks(prompts, prompt="inputs", label="labels", group="pair_id", chat=True)
-    kept = set(list(dict.fromkeys(fitted.groups))[::every])
+    """Fit on the prompts. Test on those out of fold, and on the chats."""
+    loaded, single = mp.load_model(model), {"prompt": "inputs", "group": "pair_id", "chat": True}
     tasks = {
-        "prompts": fitted.select([group in kept for group in fitted.groups]),
-        "chats": mp.read_tasks(chats, messages="inputs", label="labels")[0].select(
-            slice(None, None, chats_every)
-        ),
+        "prompts": mp.read_tasks(prompts, label="labels", **single)[0],
+        "chats": mp.read_tasks(chats, label="labels", messages="inputs")[0],
     }
     acts = {
         name: mp.capture(loaded, task, "resid_post", layers, "user,last", progress=True)
@@ -90,21 +85,18 @@ def gain(scores: np.ndarray, bag: np.ndarray, truth: np.ndarray) -> tuple[float,
     return float(difference(*sides)), *found.confidence_interval
 
 
-def draw(table: pd.DataFrame, model: str):
+def draw(table: pd.DataFrame, model: str) -> Figure:
     caption = f"{short(model)}, resid_post; 95% intervals over groups. Prompts are out of fold."
-    figure = new_figure(6.5, 4, "A probe for high stakes, fitted on single prompts", caption)
-    panel = figure.subplots()
-    panel.axvline(0.5, color="black", ls=":")
-    for shift, (tested, own) in zip(
-        (-0.12, 0.12), table.groupby("tested", sort=False), strict=True
-    ):
-        margins = [own.auroc - own.auroc_low, own.auroc_high - own.auroc]
-        panel.errorbar(own.auroc, np.arange(len(own)) + shift, xerr=margins, fmt="o", label=tested)
-    cells = "layer " + own.layer.astype(str) + ", " + own.token
-    panel.set_yticks(range(len(own)), cells.where(own.features == "activations", own.features))
-    panel.set_xlabel("AUROC")
-    panel.invert_yaxis()
-    panel.legend(title="Tested on", loc="lower left")
+    figure = new_figure(9, 4, "A probe for high stakes, fitted on single prompts", caption)
+    table = table.rename(columns={"auroc": "mean", "auroc_low": "low", "auroc_high": "high"})
+    panels = figure.subplots(1, 2, sharey=True)
+    for panel, (tested, own) in zip(panels, table.groupby("tested", sort=False), strict=True):
+        probes = own.features == "activations"
+        bag = own[~probes]["mean"].max()
+        panel.axhline(bag, color="black", ls="--", lw=1, label="bag of tokens")
+        panel.axhline(0.5, color="#999999", ls=":", lw=1, label="chance")
+        curves(panel, own[probes], "token", f"Tested on {own.n.max():,} {tested}", "AUROC")
+        panel.set_ylim(min(0.4, table.low.min()), 1)
     return figure
 
 

@@ -179,12 +179,29 @@ def test_high_stakes_monitor(script, llama_folder):
     rows(12, str).to_json("p.jsonl", orient="records", lines=True)
     chats = rows(6, lambda text: json.dumps([{"role": "user", "content": f"In {text}"}]))
     chats.to_json("c.jsonl", orient="records", lines=True)
-    options = {"model": str(llama_folder), "layers": "1", "every": 1, "chats_every": 1}
+    options = {"model": str(llama_folder), "layers": "1"}
     table = script("high_stakes_monitor", Path("p.jsonl"), Path("c.jsonl"), **options)
     on_chats = table[table.tested == "chats"].set_index("features")
     assert on_chats.auroc["token counts"] == 1
     probes = on_chats.loc["activations"]
     np.testing.assert_allclose(probes.gain, probes.auroc - 1, atol=1e-3)
+
+
+def test_the_indirect_object_circuit(script, llama, llama_folder, monkeypatch):
+    monkeypatch.setattr("mechprobe.analyses.circuits.circuit.check_contrast", lambda *_: None)
+    monkeypatch.setattr("mechprobe.analyses.circuits.search._STEPS", 4)
+    rows = [[f"Door {n} is {word} and the note is" for word in ("red", "blue")] for n in range(12)]
+    pairs = pd.DataFrame(rows, columns=["clean", "corrupted"])
+    pairs.assign(correct_idx=300, incorrect_idx=301).to_csv("ioi.csv", index=False)
+    Path("theirs.csv").write_text("edges,loss_EAP-IG,baseline,corrupted_baseline\n5,2,5,1\n")
+    options = {"model": str(llama_folder), "pairs": 12, "sizes": (5, 20)}
+    table = script("hanna_circuit", Path("ioi.csv"), Path("theirs.csv"), **options)
+    found = table.set_index(["method", "Edges"])["mean"]
+    assert found["EAP-IG, as published", 5] == 0.25
+    ids = {"answer_ids": "correct_idx", "rival_ids": "incorrect_idx"}
+    (task,) = mp.read_tasks("ioi.csv", prompt="clean", corrupted="corrupted", bos=True, **ids)
+    expected = mp.circuit(llama, task, 20, "eap-ig", test_edges=False).faithfulness.item()
+    assert found["EAP-IG", 20] == pytest.approx(expected, abs=1e-3)
 
 
 def test_the_password_circuit(script, llama_folder, monkeypatch):
