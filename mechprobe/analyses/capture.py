@@ -29,6 +29,7 @@ from mechprobe.models.loading.load import ModelSource, load_model
 from mechprobe.results.activations import Activations
 from mechprobe.tasks.task import Task
 
+_LEAST_CONTEXT = 6
 _MOST_SHOWN = 8
 _CAPTURED = "activations"
 # From this many on, the tokens before the first that is read give the last layer only their keys.
@@ -256,11 +257,16 @@ def _check_finite(study: Study, examples: list[int], sums: dict[str, Tensor]) ->
 
 
 def _shortest_per_label(setup: Setup, examples: Sequence[int]) -> list[int]:
-    """Those that state their answer come first: the very shortest are often a writer's refusals."""
-    task, labels = setup.task, setup.task.labels or [""] * len(setup.task)
+    """Those that state their answer come first: the very shortest are often a writer's refusals.
 
-    def rank(example: int) -> tuple[bool, int]:
-        return not task.states_answer(example), len(setup.prompts.input_ids[example])
+    Next come those with some tokens to attend to, before the first that is read.
+    """
+    task, labels = setup.task, setup.task.labels or [""] * len(setup.task)
+    lengths, firsts = setup.prompts.lengths, setup.located.first_tokens
+
+    def rank(example: int) -> tuple[bool, int, int]:
+        lacking = max(0, _LEAST_CONTEXT - firsts[example])
+        return not task.states_answer(example), lacking, lengths[example]
 
     members: dict[str, list[int]] = {}
     for example in examples:

@@ -26,7 +26,7 @@ from mechprobe.locations.positions import (
     spans_in,
 )
 from mechprobe.locations.sites import site_axis, site_shape
-from mechprobe.locations.spans import Span
+from mechprobe.locations.spans import USER, Span
 from mechprobe.models.devices import dtype_name
 from mechprobe.models.model import Model
 from mechprobe.prompts.answers import Answers, Ids, encode_answers
@@ -186,8 +186,19 @@ class Setup:
 
     @property
     def excerpts(self) -> list[str]:
-        """How each example begins."""
-        texts = self.task.passages if self.task.has_text else map("".join, self.prompts.pieces)
+        """How each example begins, or a conversation's last request, since many begin alike.
+
+        Where examples of one prompt differ in a span, as a sentence's words do, it comes first.
+        """
+        task, pieces = self.task, self.prompts.pieces
+        texts = task.passages if task.has_text else ["".join(own) for own in pieces]
+        if task.messages:
+            asked = ([m["content"] for m in own if m["role"] == USER] for own in task.messages)
+            texts = [own[-1] if own else text for own, text in zip(asked, texts, strict=True)]
+        for name, given in task.spans.items():
+            if len(set(zip(task.passages, given, strict=True))) > len(set(task.passages)):
+                marked = zip(pieces, self.prompts.spans[name], texts, strict=True)
+                texts = [f"[{''.join(p[slice(*s or (0,))]).strip()}] {t}" for p, s, t in marked]
         return [_excerpt(text) for text in texts]
 
     def examples(self) -> Axis:

@@ -156,3 +156,18 @@ def test_examples_of_one_prompt_share_its_pass(llama, reference, monkeypatch, ed
             found = acts.attention[acts.shown.index(example)][:, :, 0].float()
             patterns = torch.cat(reference(torch.tensor([ids]), output_attentions=True).attentions)
             torch.testing.assert_close(found, patterns[:, :, tokens].mean(2), atol=1e-3, rtol=0)
+
+
+def test_an_excerpt_tells_a_sentences_words_apart_and_attention_has_some_context(llama):
+    long = "The note on the laptop says that the door is red"
+    words = ["red", "note", "door"]
+    task = mp.ProbeTask(prompts=["red", long, long], labels=["a"] * 3, spans={"word": words})
+    acts = mp.capture(llama, task, layers=0, positions="word:last")
+    assert acts.excerpts == ["[red] red", f"[note] {long}", f"[door] {long}"]
+    assert acts.shown == [2]
+
+
+def test_a_conversations_excerpt_is_its_last_request(llama):
+    turns = [("system", "Be brief."), ("user", "Hello"), ("assistant", "Yes?"), ("user", "Help")]
+    task = mp.ProbeTask(messages=[[{"role": role, "content": text} for role, text in turns]])
+    assert mp.capture(llama, task, layers=0).excerpts == ["Help"]
