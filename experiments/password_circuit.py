@@ -12,7 +12,7 @@ from summary import new_figure, tiled
 
 import mechprobe as mp
 
-MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct",)
+MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 TOP_HEADS = 10
 
 
