@@ -19,6 +19,7 @@ from mechprobe.models.checks.refusals import LENS_VERSION
 from mechprobe.models.devices import HALF, InFloat32
 from mechprobe.models.fused import chosen_kernels
 from mechprobe.models.head import unembed_in_float32
+from mechprobe.models.products import faster_products
 
 # The backend of the installed TransformerLens, which builds models from checkpoints and weights.
 backend: Backend
@@ -188,7 +189,8 @@ class Model:
         if self.cfg.dtype == torch.float16:
             points = (f"blocks.{layer}.attn.hook_attn_scores" for layer in layers)
             hooks = [*((point, partial(_note_overflow, overflows)) for point in points), *hooks]
-        with chosen_kernels():
+        tokens = inputs.shape[:2].numel()
+        with chosen_kernels(), faster_products(self.device, tokens, self.cfg.d_model):
             stream = self.backend.forward(
                 self.hooked, inputs.to(self.device), hooks, layers, cache, mask, keys_only
             )
