@@ -172,6 +172,16 @@ def test_the_stream_alone_is_told_by_position_and_layers():
     assert 'resid_post is used at the span "city" in layer 1' in findings(result)[0]
 
 
+def test_a_larger_share_that_does_not_pass_is_named_too():
+    result = make_patched(heads=3)
+    assert "is larger" not in findings(result)[0]
+    where = {"layer": 0, "head": 0, "position": result.position[0]}
+    result.share.loc[where], result.p_value.loc[where] = 0.45, 0.07
+    result.logit_diff.loc[where] = 9
+    assert "-30%). The share is larger at head_out, layer 0, head 0," in findings(result)[0]
+    assert findings(result)[0].endswith("(45%), which doesn't pass the test.")
+
+
 def test_a_share_too_small_to_matter_is_not_use():
     result = make_patched(heads=3)
     assert "head 1.2 (a share of -30%)" in findings(result)[0]

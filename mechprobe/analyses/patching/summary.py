@@ -47,6 +47,11 @@ class PatchSummary(Summary):
         if first.where["site"] not in STREAMS:
             among = "the parts that write to the stream" if streams else "these"
             text += f" Of {among}, patching moves it most at {self._shares(leading)}."
+            size = abs(result.share).where(~result.site.isin(STREAMS))
+            if (larger := size > size.sel(first.where)).any():
+                (cell,) = ranked(result, 1, among=larger)
+                share = f"{result.share.sel(cell.where):z.0%}"
+                text += f" The share is larger at {cell} ({share}), which doesn't pass the test."
         details.append(f"Patching {first} moves the {self._metric} by {estimate(result, first)}.")
         if (against := used & (result.share < 0)).any():
             strongest = self._shares(ranked(result, _MOST_NAMED, among=against))
