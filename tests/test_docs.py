@@ -101,6 +101,9 @@ def folder(tmp_path, monkeypatch, stand_in, shortened, task):
     for name in MODELS:
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).symlink_to(stand_in)
+    Path("experiments").mkdir()
+    table = pd.read_csv(ROOT / "experiments" / "indirect_objects.csv")
+    table.head(12).to_csv("experiments/indirect_objects.csv", index=False)
     write_prompts()
     write_evidence(task)
 

@@ -293,6 +293,9 @@ def _draw_chart(panel: Axes, chart: Chart) -> None:
         panel.axhline(chart.ceiling, color="#777777", lw=0.8, ls=":", gid="possible", zorder=0)
     if chart.scale == "log":
         panel.set_xscale("log")
+        panel.minorticks_off()
+        ticks = steps[:: math.ceil(len(steps) / 5)]
+        panel.set_xticks(ticks, [f"{tick:,.0f}" for tick in ticks])
     elif chart.names:
         panel.set_xticks(steps, drawable(chart.names), rotation=30, ha="right", **literal())
     elif stepped:

@@ -12,6 +12,7 @@ import mechprobe as mp
 from mechprobe.analyses.circuits import search
 from mechprobe.analyses.circuits.alignment import counterparts
 from mechprobe.analyses.circuits.graph import Graph
+from mechprobe.plot.files import figure_files
 from tests import oracle
 from tests.analyses import circuit_oracle
 from tests.checkpoints import attention_only, llama_tokenizer, save_checkpoint
@@ -302,6 +303,11 @@ def test_bad_input_is_told_its_remedy(llama, paired, options, message):
 
 
 @pytest.mark.slow
+def test_sizes_are_written_out_on_their_axis(found):
+    panel = figure_files(mp.summary_of(found.sel(size=[30, 262])))["sizes.png"]().axes[0]
+    assert [label.get_text() for label in panel.get_xticklabels(which="both")] == ["30", "262"]
+
+
 def test_a_sweep_stores_draws_and_exports_it(llama, paired, found, tmp_path):
     (run,) = mp.sweep(llama, [paired], tmp_path, analysis="circuit", sizes=[30], method="eap").runs
     stored = mp.load_result(run.folder)
