@@ -171,6 +171,14 @@ def test_a_used_head_opens_its_attention(open_report):
     expect(page.locator(".most code").first).to_have_text("c")
 
 
+def test_a_panels_long_title_is_wrapped_and_not_cut(open_report):
+    name = "the capital city that the second sentence of the passage speaks of, and nothing else"
+    result = make_patched(heads=3)
+    page = open_report(result.assign_coords(token=("position", [name, *result.token.values[1:]])))
+    lines = page.locator(".maps .role-title-text tspan").all_text_contents()
+    assert name in " ".join(lines)
+
+
 def test_every_kind_of_result_is_drawn(open_report):
     kinds = {
         "Is it used? Yes": make_patched(),

@@ -116,7 +116,7 @@ function mapSpec(run, source, map, panels, width) {
     params: [{ name: "chosen", value: -1 }, { name: "rowNames", value: rows }, { name: "rowColours", value: rowColours }, { name: "stepNames", value: names }],
     resolve: { scale: { y: "shared" } },
     vconcat: panels.map((panel, index) => ({
-      title: { text: panel.title, frame: "group", limit: Math.max(column * span, 240) },
+      title: { text: wrapped(panel.title, 0.8 * (width - margin)), frame: "group" },
       data: { values: mapData(run, source, map, panel) },
       width: column * span,
       height: step * rows.length,
