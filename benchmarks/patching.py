@@ -100,7 +100,8 @@ def main(works: Sequence[str] = ("stream", "heads", "passwords"), cells: int = 1
     if "passwords" in works:
         smol, (task,) = mp.load_model(device="cpu"), mp.read_tasks("passwords")
         ((one, other),) = equally_long(smol, task, 1)
-        race("passwords", smol, task, cells, pairs=[(one, other), (other, one)])
+        pairs = [(one, other), (other, one)]
+        race("passwords", smol, task, cells, positions="question", pairs=pairs)
 
 
 if __name__ == "__main__":
