@@ -1,9 +1,10 @@
 """Large matrix products on a CPU, through oneDNN.
 
 In float32 torch calls MKL, which takes about twice as long on an AMD processor with AVX-512.
+On Intel's it is the faster of the two, so nothing changes there.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -13,8 +14,15 @@ from torch import Tensor
 from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
-_HAS_KERNELS = (
-    torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+def gains_on(processor: Mapping[str, Any]) -> bool:
+    """Whether oneDNN beats MKL, given torch's description of the processor."""
+    return "AMD" in processor.get("cpu_name", "") and bool(processor.get("avx512_f"))
+
+
+# An older torch doesn't describe the processor, and keeps its own products.
+_FASTER = torch.backends.mkldnn.is_available() and gains_on(
+    getattr(torch.cpu, "get_capabilities", dict)()
 )
 # With less, copying to oneDNN's layout and back costs more than it saves.
 _FEWEST_TOKENS, _LEAST_WIDTH = 128, 256
@@ -22,7 +30,7 @@ _FEWEST_TOKENS, _LEAST_WIDTH = 128, 256
 
 def faster_products(device: torch.device, tokens: int, width: int) -> AbstractContextManager[Any]:
     """A context for a pass over this many tokens, in a model whose stream has this width."""
-    gains = _HAS_KERNELS and tokens >= _FEWEST_TOKENS and width >= _LEAST_WIDTH
+    gains = _FASTER and tokens >= _FEWEST_TOKENS and width >= _LEAST_WIDTH
     plain = not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
     return _ThroughOneDNN() if gains and plain and device.type == "cpu" else nullcontext()
 

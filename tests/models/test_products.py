@@ -16,7 +16,7 @@ IDS = torch.randint(3, 40, (4, 48), generator=torch.Generator().manual_seed(0))
 @pytest.fixture
 def conversions(monkeypatch):
     calls, convert = [], torch.Tensor.to_mkldnn
-    monkeypatch.setattr(products, "_HAS_KERNELS", True)
+    monkeypatch.setattr(products, "_FASTER", True)
     monkeypatch.setattr(products, "_LEAST_WIDTH", 0)
     monkeypatch.setattr(torch.Tensor, "to_mkldnn", lambda x: calls.append(x) or convert(x))
     return calls
@@ -40,3 +40,17 @@ def test_gradients_and_other_dtypes_keep_torchs_own_products(llama_folder, conve
     with torch.no_grad():
         mp.load_model(str(llama_folder), device="cpu", dtype="float64").run(IDS)
     assert not conversions
+
+
+@pytest.mark.parametrize(
+    ("processor", "gains"),
+    [
+        ({"cpu_name": "AMD EPYC 9654", "avx512_f": True}, True),
+        ({"cpu_name": "AMD EPYC 7763", "avx512_f": False}, False),
+        ({"cpu_name": "Intel Xeon 2.60GHz", "avx512_f": True}, False),
+        ({"cpu_name": "Apple M2"}, False),
+        ({}, False),
+    ],
+)
+def test_only_amds_processors_with_avx512_leave_mkl(processor, gains):
+    assert products.gains_on(processor) is gains
