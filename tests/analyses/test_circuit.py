@@ -302,12 +302,12 @@ def test_bad_input_is_told_its_remedy(llama, paired, options, message):
         mp.circuit(llama, paired, **options)
 
 
-@pytest.mark.slow
 def test_sizes_are_written_out_on_their_axis(found):
     panel = figure_files(mp.summary_of(found.sel(size=[30, 262])))["sizes.png"]().axes[0]
     assert [label.get_text() for label in panel.get_xticklabels(which="both")] == ["30", "262"]
 
 
+@pytest.mark.slow
 def test_a_sweep_stores_draws_and_exports_it(llama, paired, found, tmp_path):
     (run,) = mp.sweep(llama, [paired], tmp_path, analysis="circuit", sizes=[30], method="eap").runs
     stored = mp.load_result(run.folder)
